@@ -1,0 +1,5 @@
+import sys
+
+from surefoot._cli import main
+
+sys.exit(main())

@@ -1,0 +1,40 @@
+"""The `surefoot` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from rich.console import Console
+
+from surefoot._errors import IncidentError, UsageError
+from surefoot._extras import MissingExtra
+from surefoot._records.text import printable
+
+_COMMANDS = {
+    "demo": "watch a small run die of a NaN, and the same run survive it",
+    "show": "print the incidents in a folder",
+    "report": "write the incidents in a folder as one HTML page",
+    "check": "say what the guard would have seen in the log of a past run",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="surefoot", description="Keeps PyTorch training runs from being lost to numerical failure."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        if name in argv[:1]:  # the others' imports would only slow this one down
+            command = import_module(f"{__name__}.{name}")
+            command.configure(subparser)
+            subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except (UsageError, IncidentError, MissingExtra) as error:
+        Console(stderr=True).out(f"surefoot: {printable(str(error))}", highlight=False)
+        return 2

@@ -1,0 +1,1 @@
+"""Reading tensors: walking containers, the finite scan, random state, ranks, and all private torch API."""

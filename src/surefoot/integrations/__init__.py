@@ -1,0 +1,1 @@
+"""The guard as a callback for Lightning and for the Hugging Face Trainer."""
