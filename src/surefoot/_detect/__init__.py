@@ -1,0 +1,6 @@
+"""Tells spikes and divergences from the noise of a loss curve, one step at a time."""
+
+from surefoot._detect.detector import Detector
+from surefoot._detect.event import Event
+
+__all__ = ["Detector", "Event"]
