@@ -1,0 +1,52 @@
+"""Reduces every kind of tensor to plain real values that a reduction can read."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+PLAIN_TYPES = (Tensor, nn.Parameter)
+#: The floating types that torch has reductions for; the 8-bit ones are missing.
+REDUCIBLE = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
+CHUNK_ELEMENTS = 1 << 18
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, and any other tensor as it is."""
+    return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Return the values that a tensor stores on this rank, as a strided tensor; a view where possible."""
+    if nn.parameter.is_lazy(tensor):
+        return torch.empty(0)
+    tensor = local(tensor).detach()
+    if tensor.is_meta:
+        raise ValueError("a tensor on the meta device has no values")
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()] or [torch.empty(0)])
+    if tensor.layout is torch.strided:
+        return tensor
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """Like `stored_values`, with a last axis for the two parts of a complex number."""
+    values = stored_values(tensor)
+    if not values.is_complex():
+        return values
+    # Conjugating does not change what is finite, and clearing the flag avoids a copy.
+    return torch.view_as_real(values.conj() if values.is_conj() else values)
+
+
+def chunks(values: Tensor) -> Iterator[Tensor]:
+    """Yield small flat pieces of a strided tensor in index order, in a type that torch can compute with."""
+    if values.numel() <= CHUNK_ELEMENTS:
+        narrow = values.is_floating_point() and values.dtype not in REDUCIBLE
+        yield values.reshape(-1).float() if narrow else values.reshape(-1)
+        return
+    rows = CHUNK_ELEMENTS // values[0].numel()
+    for part in values.split(rows) if rows else values:
+        yield from chunks(part)

@@ -1,0 +1,59 @@
+"""The slow, exact description of a tensor, for when something is wrong with it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot._records import TensorSummary
+from surefoot._tensors.layouts import chunks, local, stored_values
+
+
+def summarize(name: str, tensor: Tensor) -> TensorSummary:
+    """Count a tensor's bad values and find the range of the others. A failure is reported, not raised.
+
+    A complex value counts once, as NaN if either part is, and has no range.
+    """
+    shape: tuple[int, ...] = ()
+    dtype = "?"
+    try:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        nan = posinf = neginf = 0
+        extremes: list[float] = []
+        for chunk in chunks(stored_values(tensor.dequantize() if tensor.is_quantized else tensor)):
+            values = _worse_part(chunk) if chunk.is_complex() else chunk
+            values = values if values.is_floating_point() else values.float()
+            nan += int(values.isnan().sum())
+            posinf += int(values.isposinf().sum())
+            neginf += int(values.isneginf().sum())
+            finite = values[values.isfinite()]
+            if len(finite) and not chunk.is_complex():
+                extremes += map(float, finite.aminmax())
+    except Exception as error:
+        return TensorSummary(name, shape, dtype, error=str(error).partition("\n")[0] or repr(error))
+    low, high = min(extremes, default=None), max(extremes, default=None)
+    return TensorSummary(name, shape, dtype, nan, posinf, neginf, low, high)
+
+
+def _worse_part(values: Tensor) -> Tensor:
+    return torch.where(values.imag.isnan() | values.real.isfinite(), values.imag, values.real)
+
+
+def first_bad(tensor: Tensor) -> tuple[tuple[int, ...], complex]:
+    """Return the index and value of the first NaN or infinity in a tensor that has one."""
+    tensor = local(tensor).detach()
+    if tensor.is_nested:
+        row, part = next((row, part) for row, part in enumerate(tensor.unbind()) if summarize("", part).bad)
+        index, value = first_bad(part)
+        return (row, *index), value
+    if tensor.layout is not torch.strided and not tensor.is_mkldnn:
+        entries = tensor.to_sparse_coo().coalesce()
+        (entry, *dense_index), value = first_bad(entries.values())
+        return (*entries.indices()[:, entry].tolist(), *dense_index), value
+    passed = 0
+    for chunk in chunks(stored_values(tensor)):
+        if len(found := (~chunk.isfinite()).nonzero()):
+            place = int(found[0])
+            return tuple(map(int, np.unravel_index(passed + place, tensor.shape))), chunk[place].item()
+        passed += len(chunk)
+    raise ValueError("the tensor is finite")
