@@ -1,10 +1,18 @@
 """The record of one thing that went wrong, and what the guard did about it."""
 
+import html
+import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from surefoot._errors import IncidentError
 from surefoot._records import Diagnosis, Reading
+from surefoot._records.text import printable
+
+if TYPE_CHECKING:
+    from torch import nn, optim
 
 Kind = Literal["fault", "divergence", "spike"]
 Action = Literal["skip", "rollback", "stop", "warn", "record"]
@@ -30,3 +38,45 @@ class Incident:
     history: tuple[Reading, ...] = field(default=(), repr=False)
     #: The folder that it is saved in.
     directory: Path | None = None
+
+    def replay(
+        self,
+        model: "nn.Module",
+        loss_fn: Callable[[Any, Any], Any],
+        *,
+        optimizer: "optim.Optimizer | None" = None,
+        batch: Any = None,
+    ) -> Diagnosis | None:
+        """Diagnose the step again from its saved state, and return None if it is now healthy.
+
+        `loss_fn(model, batch)` returns the loss. A fault in the update needs `optimizer`, and an incident
+        saved without its batch needs `batch`. The model, the optimizer and the random generators are left as
+        they were. Raises `IncidentError` for a missing or damaged file, or a model with other parameters.
+        """
+        if self.kind != "fault":
+            raise IncidentError(f"Only a fault can be replayed, and step {self.step} was a {self.kind}.")
+        if self.directory is None:
+            raise IncidentError(
+                f"Cannot replay step {self.step}: it was not saved, or has made room for others."
+            )
+        if optimizer is None and self.diagnosis and self.diagnosis.phase == "optimizer":
+            raise IncidentError(
+                f"The fault of step {self.step} was in the optimizer's update. "
+                "Pass one like it, as replay(model, loss_fn, optimizer=optimizer)."
+            )
+        from surefoot._incidents.replay import replay_folder  # imports torch
+
+        return replay_folder(self.directory, model, loss_fn, optimizer, batch)
+
+    def __str__(self) -> str:
+        details = [str(self.diagnosis)] if self.diagnosis else []
+        if self.directory:
+            details.append(f"Saved to {_shortened(self.directory)}")
+        return printable("\n".join([self.message, *(textwrap.indent(text, "  ") for text in details)]))
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
+def _shortened(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,58 @@
+"""Makes and deletes folders so that a reader, or a crash, finds each one whole or not at all."""
+
+import itertools
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from surefoot._incidents.layout import PARTIAL
+
+
+@contextmanager
+def draft_in(directory: Path) -> Iterator[Path]:
+    """Yield a new hidden folder, and delete it afterwards unless it was published."""
+    draft = _hidden_name(directory)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file is on the disk. Network file systems may report a full disk only now."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def publish(draft: Path, name: str) -> Path:
+    """Rename the draft to the first of `name`, `name-2` and so on that is free, and return its new path."""
+    attempts = itertools.count(2)
+    folder = draft.with_name(name)
+    while not _claim(draft, folder):
+        folder = draft.with_name(f"{name}-{next(attempts)}")
+    return folder
+
+
+def _claim(draft: Path, folder: Path) -> bool:
+    if os.path.lexists(folder):
+        return False
+    try:
+        draft.rename(folder)  # fails on a folder that holds files, so only one of two racing writers wins
+    except OSError:
+        if os.path.lexists(folder):
+            return False
+        raise
+    return True
+
+
+def delete(folder: Path) -> None:
+    """Hide a folder, then delete it."""
+    shutil.rmtree(folder.rename(_hidden_name(folder.parent)))
+
+
+def _hidden_name(directory: Path) -> Path:
+    return directory / f"{PARTIAL}{uuid.uuid4().hex}"

@@ -1,0 +1,67 @@
+"""Reading incidents back from their folders."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+from surefoot._errors import IncidentError
+from surefoot._incidents.incident import Incident
+from surefoot._incidents.layout import PARTIAL, RECORD
+from surefoot._incidents.serial import from_json
+
+logger = logging.getLogger("surefoot")
+
+_MAX_RECORD_BYTES = 64 * 2**20
+
+
+def load_incidents(directory: str | os.PathLike[str]) -> list[Incident]:
+    """Return the incidents in a folder, oldest first. It may also be the folder of one incident.
+
+    A run without incidents makes no folder, so a missing one gives an empty list and a logged warning.
+    A damaged record or an unknown format version raises `IncidentError`. Tensors are read only by `replay`.
+    """
+    if not os.path.exists(directory):
+        logger.warning("No incidents were loaded: the folder %r does not exist.", os.fspath(directory))
+        return []
+    incidents, errors = load_readable(Path(directory))
+    if errors:
+        raise errors[0]
+    return incidents
+
+
+def load_readable(directory: Path) -> tuple[list[Incident], list[IncidentError]]:
+    """Return the incidents that open, oldest first, and an error for each of the others."""
+    found, errors = [], []
+    for folder in _folders(directory):
+        try:
+            found.append(_read(folder))
+        except FileNotFoundError:
+            continue  # a live run has just deleted it to make room
+        except (OSError, ValueError, RecursionError) as error:
+            errors.append(IncidentError(f"Cannot open {folder / RECORD}: {error}."))
+    return [incident for _, incident in sorted(found, key=lambda pair: pair[0])], errors
+
+
+def _folders(directory: Path) -> list[Path]:
+    try:
+        if (directory / RECORD).is_file():
+            return [directory]
+        entries = sorted(directory.iterdir())
+    except OSError as error:
+        raise IncidentError(f"Cannot read the folder {directory}: {error.strerror}.") from error
+    return [e for e in entries if not e.name.startswith(PARTIAL) and os.path.isfile(e / RECORD)]
+
+
+def _read(folder: Path) -> tuple[str, Incident]:
+    """Return the time of saving, as text that sorts, and the incident."""
+    path = folder / RECORD
+    if path.stat().st_size > _MAX_RECORD_BYTES:
+        raise IncidentError(f"it is larger than the limit of {_MAX_RECORD_BYTES // 2**20} MiB")
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise IncidentError(f"it is truncated or is not JSON ({error})") from error
+    incident = from_json(data)
+    incident.directory = folder.absolute()
+    return str(data.get("saved_at")), incident
