@@ -36,6 +36,7 @@ class Archive:
         """Write the file, or raise and leave none."""
         try:
             save_file(self._packed(), path, self._metadata)
+            path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
             flush(path)
         except Exception:
             path.unlink(missing_ok=True)

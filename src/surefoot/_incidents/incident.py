@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from surefoot._errors import IncidentError
 from surefoot._records import Diagnosis, Reading
 from surefoot._records.text import printable
 
@@ -53,20 +52,9 @@ class Incident:
         saved without its batch needs `batch`. The model, the optimizer and the random generators are left as
         they were. Raises `IncidentError` for a missing or damaged file, or a model with other parameters.
         """
-        if self.kind != "fault":
-            raise IncidentError(f"Only a fault can be replayed, and step {self.step} was a {self.kind}.")
-        if self.directory is None:
-            raise IncidentError(
-                f"Cannot replay step {self.step}: it was not saved, or has made room for others."
-            )
-        if optimizer is None and self.diagnosis and self.diagnosis.phase == "optimizer":
-            raise IncidentError(
-                f"The fault of step {self.step} was in the optimizer's update. "
-                "Pass one like it, as replay(model, loss_fn, optimizer=optimizer)."
-            )
-        from surefoot._incidents.replay import replay_folder  # imports torch
+        from surefoot._incidents.replay import replay  # imports torch
 
-        return replay_folder(self.directory, model, loss_fn, optimizer, batch)
+        return replay(self, model, loss_fn, optimizer, batch)
 
     def __str__(self) -> str:
         details = [str(self.diagnosis)] if self.diagnosis else []

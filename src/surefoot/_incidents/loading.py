@@ -25,8 +25,7 @@ def load_incidents(directory: str | os.PathLike[str]) -> list[Incident]:
         logger.warning("No incidents were loaded: the folder %r does not exist.", os.fspath(directory))
         return []
     incidents, errors = load_readable(Path(directory))
-    if errors:
-        raise errors[0]
+    raise_together(errors)
     return incidents
 
 
@@ -41,6 +40,12 @@ def load_readable(directory: Path) -> tuple[list[Incident], list[IncidentError]]
         except (OSError, ValueError, RecursionError) as error:
             errors.append(IncidentError(f"Cannot open {folder / RECORD}: {error}."))
     return [incident for _, incident in sorted(found, key=lambda pair: pair[0])], errors
+
+
+def raise_together(errors: list[IncidentError]) -> None:
+    """Raise the errors, if there are any, as one that names every damaged file."""
+    if errors:
+        raise IncidentError("\n".join(map(str, errors)))
 
 
 def _folders(directory: Path) -> list[Path]:

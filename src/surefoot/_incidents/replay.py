@@ -14,6 +14,7 @@ from surefoot._diagnosis import diagnose
 from surefoot._errors import IncidentError
 from surefoot._incidents.archive import read_archive
 from surefoot._incidents.capture import outline
+from surefoot._incidents.incident import Incident
 from surefoot._incidents.layout import BATCH, OPTIMIZERS, SETUP, WEIGHTS
 from surefoot._records import Diagnosis
 from surefoot._tensors.randomness import RandomState
@@ -22,24 +23,21 @@ from surefoot._tensors.unwrapped import buffers_by_name, is_ordinary, modules_by
 logger = logging.getLogger("surefoot")
 
 
-def replay_folder(
-    folder: Path,
+def replay(
+    incident: Incident,
     model: nn.Module,
     loss_fn: Callable[[Any, Any], Any],
     optimizer: optim.Optimizer | None,
     batch: Any,
 ) -> Diagnosis | None:
-    """Diagnose the step stored in an incident's folder, on its own batch unless one is given."""
-    if not (folder / SETUP).exists():
+    """Do what `Incident.replay` describes."""
+    in_update = incident.diagnosis is not None and incident.diagnosis.phase == "optimizer"
+    if in_update and optimizer is None:
         raise IncidentError(
-            f"Cannot replay {folder}: it has no {SETUP}. That is left out when the state from before the "
-            "step was already lost, or there was no room for it."
+            f"The fault of step {incident.step} was in the optimizer's update. "
+            "Pass one like it, as replay(model, loss_fn, optimizer=optimizer)."
         )
-    if batch is None and not (folder / BATCH).exists():
-        raise IncidentError(
-            f"Cannot replay {folder}: its batch was not saved (save_batch=False, or there was no room for it). "
-            "If you have the batch, pass it as replay(..., batch=batch)."
-        )
+    folder = _replayable_folder(incident, needs_batch=batch is None)
     device = next((p.device for p in model.parameters() if not p.is_cpu), torch.device("cpu"))
     setup = read_archive(folder / SETUP, device)
     _check_model(folder, setup["parameters"], outline(model))
@@ -48,26 +46,40 @@ def replay_folder(
 
     with ExitStack() as undo:
         _lend_modes(undo, model, setup)
-        if (weights := _read_if_kept(folder / WEIGHTS, device, "model's own weights")) is not None:
-            _lend_weights(undo, folder, model, weights)
-        if optimizer and (stored := _read_if_kept(folder / OPTIMIZERS, device, None)):
-            _lend_optimizer_state(undo, folder, model, optimizer, stored)
+        if (folder / WEIGHTS).exists():
+            _lend_weights(undo, folder, model, read_archive(folder / WEIGHTS, device))
+        else:
+            logger.warning("%s has no weights, so the replay uses those that the model has now.", folder)
+        if optimizer is not None and (folder / OPTIMIZERS).exists():
+            _lend_optimizer_state(undo, folder, model, optimizer, read_archive(folder / OPTIMIZERS, device))
+        elif in_update:
+            logger.warning("%s has no optimizer state, so the replay uses the optimizer as it is.", folder)
         undo.callback(RandomState.capture().restore)
         RandomState.from_tensors(setup["random"]).restore()
         return diagnose(model, batch, loss_fn, optimizer=optimizer)
 
 
-def _read_if_kept(path: Path, device: torch.device, fallback: str | None) -> Any:
-    if path.exists():
-        return read_archive(path, device)
-    if fallback:
-        logger.warning("%s was not kept, so the replay uses the %s.", path, fallback)
-    return None
+def _replayable_folder(incident: Incident, *, needs_batch: bool) -> Path:
+    folder = incident.directory
+    if incident.kind != "fault":
+        reason = f"it was a {incident.kind}, and only a fault has one step to blame"
+    elif folder is None or not folder.exists():
+        reason = "it was not saved, or its folder has been deleted"
+    elif not (folder / SETUP).exists():
+        reason = f"{folder} has no {SETUP}. The state from before the step was lost, or did not fit"
+    elif needs_batch and not (folder / BATCH).exists():
+        reason = (
+            f"{folder} has no {BATCH}. The batch was not seen, did not fit, or save_batch was False. "
+            "If you have it, pass it as replay(model, loss_fn, batch=batch)"
+        )
+    else:
+        return folder
+    raise IncidentError(f"Cannot replay step {incident.step}: {reason}.")
 
 
 def _check_model(folder: Path, stored: dict[str, str], given: dict[str, str]) -> None:
     differences = [
-        f"{name} is {stored.get(name, 'absent')} in the incident and {given.get(name, 'absent')} in this model"
+        f"{name} was {stored.get(name, 'absent')} and is now {given.get(name, 'absent')}"
         for name in stored | given
         if stored.get(name) != given.get(name)
     ]
@@ -77,7 +89,7 @@ def _check_model(folder: Path, stored: dict[str, str], given: dict[str, str]) ->
 
 
 def _wrong_model(folder: Path, reason: str) -> IncidentError:
-    return IncidentError(f"Cannot replay {folder}: it was saved from a different model. {reason}.")
+    return IncidentError(f"Cannot replay {folder}, which was saved from a different model: {reason}.")
 
 
 def _lend(undo: ExitStack, owner: object, attribute: str, value: object) -> None:
@@ -106,12 +118,12 @@ def _lend_weights(undo: ExitStack, folder: Path, model: nn.Module, weights: dict
     for name, stored in weights.items():
         owner, _, attribute = name.rpartition(".")
         if name in tensors:
-            # Swapping the memory needs no backup, and leaves optimizers and ties pointing at the same objects.
+            # Swapping the memory needs no backup, and optimizers and ties still point at the same objects.
             _lend(undo, tensors[name], "data", stored.detach().to(tensors[name].device))
         elif hasattr(modules.get(owner), attribute):  # a buffer that is None until the first forward pass
             _lend(undo, modules[owner], attribute, stored)
         else:
-            raise _wrong_model(folder, f"This model has no buffer {name}")
+            raise _wrong_model(folder, f"this one has no buffer {name}")
 
 
 def _lend_optimizer_state(

@@ -10,7 +10,7 @@ _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_m
 
 
 def modules_by_name(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
-    """Return the module and those inside it, leaving out wrappers. A shared one is under each of its names."""
+    """Return the module and those inside it, without wrappers. A shared one is under each of its names."""
     children = {key: child for key, child in module._modules.items() if child is not None}
     if isinstance(module, _PARALLEL):
         return modules_by_name(module.module, name)
@@ -41,6 +41,6 @@ def buffers_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether the tensor simply holds its values: not a DTensor or another wrapper, lazy, meta or quantized."""
+    """Whether the tensor simply holds its values: not a wrapper such as DTensor, lazy, meta or quantized."""
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not (wraps or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized)

@@ -1,0 +1,38 @@
+"""`surefoot report DIR -o FILE.html`"""
+
+import argparse
+from pathlib import Path
+
+from rich.console import Console
+
+from surefoot._errors import UsageError
+from surefoot._incidents import load_readable, raise_together
+from surefoot._records.text import printable
+from surefoot._report.tables import tally
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments."""
+    parser.add_argument(
+        "directory", type=Path, metavar="DIR", help="a folder of incidents, or one incident's"
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Write the page for the incidents that open, and then fail if any did not."""
+    from surefoot._report.page import render_page  # here, a missing extra is reported and --help works
+
+    incidents, errors = load_readable(args.directory)
+    if incidents or not errors:
+        page = render_page(incidents, title=args.directory.resolve().name, errors=errors)
+        try:
+            args.output.parent.mkdir(parents=True, exist_ok=True)
+            args.output.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write {args.output}: {error.strerror}.") from error
+        Console().out(printable(f"Wrote {args.output}: {tally(incidents)}."), highlight=False)
+    raise_together(errors)
+    return 0

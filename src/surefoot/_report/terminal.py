@@ -1,0 +1,53 @@
+"""Incidents in a terminal. Every string goes through `_text`, so none is read as markup or a control code."""
+
+from collections.abc import Sequence
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from surefoot._incidents import Incident
+from surefoot._records import Diagnosis
+from surefoot._records.text import printable
+from surefoot._report import tables
+
+_MAX_TENSORS = 20
+
+
+def print_incidents(console: Console, incidents: Sequence[Incident]) -> None:
+    """Print an overview and each incident's story; for a single incident, its story and its evidence."""
+    if len(incidents) != 1:
+        console.print(_text(f"{tables.tally(incidents).capitalize()}."))
+        _print_table(console, tables.overview(incidents))
+    for incident in incidents:
+        story = _text(str(incident))
+        story.stylize("bold", 0, len(printable(incident.message)))
+        console.print(story, soft_wrap=True)  # wrapping would break paths and source lines
+        console.print()
+    if len(incidents) == 1 and incidents[0].diagnosis:
+        _print_evidence(console, incidents[0].diagnosis)
+
+
+def _print_evidence(console: Console, diagnosis: Diagnosis) -> None:
+    _print_table(console, tables.spread(diagnosis), "How it spread")
+    suspect, finite = tables.by_health(diagnosis)
+    summaries = [*suspect, *finite]
+    part = f": {_MAX_TENSORS} of {len(summaries):,}, the bad ones first" if summaries[_MAX_TENSORS:] else ""
+    _print_table(console, tables.tensors(summaries[:_MAX_TENSORS]), f"Tensors{part}")
+
+
+def _print_table(console: Console, table: tables.Table, title: str | None = None) -> None:
+    if not table.rows:
+        return
+    if title:
+        console.print(_text(title), style="bold")
+    columns = (rich.table.Column(heading, overflow="fold") for heading in table.headings)
+    grid = rich.table.Table(*columns, box=box.SIMPLE_HEAD)
+    for row in table.rows:
+        grid.add_row(*map(_text, row))
+    console.print(grid)
+
+
+def _text(text: str) -> Text:
+    return Text(printable(text))
