@@ -1,0 +1,97 @@
+"""Reads CSV and its relatives."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice, pairwise
+from typing import Any
+
+from surefoot._errors import UsageError
+from surefoot._logs.columns import Column, Columns, limit_rows
+from surefoot._logs.names import Choice, is_loss
+from surefoot._logs.numbers import BLANKS, is_number
+
+_SEPARATORS = ",\t;| "
+_HEADER_WITHIN_ROWS = 200
+_HEADER_JUDGED_BY_CELLS = 500
+
+
+def read_delimited(text: str, asked: Choice) -> Columns:
+    """Read the table that starts at the likeliest header."""
+    limit_rows(text.count("\n"))
+    lines = text.split("\n")
+    _, start, separator = max(_possible_headers(lines, asked), default=((), 0, ","))
+    columns = Columns(asked, "line")
+    columns.decimal_comma = separator == ";"
+    reader = _reader(islice(lines, start, None), separator)
+    try:
+        header = [name.strip() for name in next(reader)]
+        kept = _kept_columns(header, columns)
+        width, (key, _) = len(header), kept[0] if kept else (0, None)
+        for row in reader:
+            line = start + reader.line_num
+            if not row or row[0].startswith("#"):
+                continue
+            if len(row) != width:
+                row = _fitted(row, width, line)
+            if row[key] == header[key]:  # a resumed run writes its header again
+                _refuse_new_header(row, header, line)
+                continue
+            for index, column in kept:
+                if (cell := row[index].strip()) not in BLANKS:
+                    column.add(line, cell)
+    except csv.Error as error:
+        raise UsageError(f"line {start + reader.line_num} is not valid CSV: {error}.") from error
+    return columns
+
+
+def _reader(lines: Iterable[str], separator: str) -> Any:
+    # Strict, or an unclosed quote would swallow the rest of the log in silence.
+    return csv.reader(map(str.rstrip, lines), delimiter=separator, skipinitialspace=True, strict=True)
+
+
+def _possible_headers(lines: list[str], asked: Choice) -> Iterator[tuple[tuple[int, ...], int, str]]:
+    """Yield the merit, line index and separator of each way to read one of the first lines as the header."""
+    opening = list(islice((index for index, line in enumerate(lines) if line.strip()), _HEADER_WITHIN_ROWS))
+    for separator in _SEPARATORS:
+        rows = [(index, cells) for index in opening if (cells := _filled_cells(lines[index], separator))]
+        for (index, cells), (_, below) in pairwise([*rows, (0, [])]):
+            merit = (
+                any(is_loss(cell, asked) for cell in cells),
+                not any(map(is_number, cells)),
+                any(map(is_number, below)),
+                len(cells) > 1,
+                separator != " ",  # a title splits well at spaces
+                len(cells),
+                -index,
+            )
+            yield merit, index, separator
+
+
+def _filled_cells(line: str, separator: str) -> list[str]:
+    with suppress(csv.Error):
+        return [cell for cell in next(_reader([line], separator)) if cell][:_HEADER_JUDGED_BY_CELLS]
+    return []
+
+
+def _kept_columns(header: list[str], columns: Columns) -> list[tuple[int, Column]]:
+    if all(is_number(name) for name in header):
+        raise UsageError("it has no header. Add a first line that names the columns, such as step,loss.")
+    kept = []
+    for index, name in enumerate(header):
+        if columns.get(name):
+            raise UsageError(f"two columns are named {name!r}. Rename one.")
+        if column := columns[name]:
+            kept.append((index, column))
+    return kept
+
+
+def _fitted(row: list[str], width: int, line: int) -> list[str]:
+    if any(row[width:]):
+        raise UsageError(f"line {line} has {len(row)} cells, but the header has {width}.")
+    return row[:width] + [""] * (width - len(row))
+
+
+def _refuse_new_header(row: list[str], header: list[str], line: int) -> None:
+    if [name.strip() for name in row] != header:
+        raise UsageError(f"line {line} starts a table with other columns. Check each table by itself.")

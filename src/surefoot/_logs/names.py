@@ -1,0 +1,119 @@
+"""Works out from their names which columns hold the step, the loss and the gradient norm."""
+
+import re
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from surefoot._errors import UsageError
+
+_TRAINING = {"train", "training", "trainer", "metrics"}
+_PLAIN_LOSS = _TRAINING | {"loss", "losses", "trainloss", "step", "batch", "epoch", "total", "lm", "value"}
+_NOT_TRAINING_LOSS = {"val", "valid", "validation", "eval", "test", "dev", "scale", "best", "min", "max"}
+_STEP_NAMES = (
+    "globalstep",
+    "step",
+    "steps",
+    "iteration",
+    "iter",
+    "it",
+    "update",
+    "updates",
+    "batch",
+    "batchidx",
+)
+_STEP_FILLERS = _TRAINING | {"num", "number", "no", "current", "optimizer"}
+_NORM_NAMES = ("gradnorm", "gradientnorm", "grad20normtotal", "gnorm", "norm")
+_NORM_FILLERS = _TRAINING | {"step", "global", "optim", "l2"}
+_LISTED = 30
+
+
+class Choice(NamedTuple):
+    """The names of the columns to read; None where there is none, or where it is yet to be found."""
+
+    step: str | None = None
+    loss: str | None = None
+    grad_norm: str | None = None
+
+
+def is_loss(name: str, asked: Choice) -> bool:
+    """Say whether a column could be the loss."""
+    return _folded(name) == _folded(asked.loss) if asked.loss else "loss" in name.casefold()
+
+
+def is_wanted(name: str, asked: Choice) -> bool:
+    """Say whether a column could be chosen, so that a reader need not keep the others."""
+    return (
+        is_loss(name, asked)
+        or _folded(name) in {"epoch", "value", *(_folded(option) for option in asked if option)}
+        or _stem(name, _STEP_FILLERS) in _STEP_NAMES
+        or _stem(name, _NORM_FILLERS) in _NORM_NAMES
+    )
+
+
+def choose(names: Iterable[str], counts: Mapping[str, int], asked: Choice) -> Choice:
+    """Pick among all `names`, given how many values each wanted column holds."""
+    names = list(names)
+    step, loss, grad_norm = (option and _find(option, names) for option in asked)
+    loss = loss or _training_loss(names, counts)
+    # A counter that only evaluation rows fill cannot number the training rows.
+    counters = [name for name, count in counts.items() if 2 * count >= counts.get(loss, 0)]
+    return Choice(
+        step or _first(counters, _STEP_NAMES, _STEP_FILLERS),
+        loss,
+        grad_norm or _first(counts, _NORM_NAMES, _NORM_FILLERS),
+    )
+
+
+def epoch_column(names: Iterable[str]) -> str | None:
+    """Return the column that counts epochs, if there is one."""
+    return _first(names, ("epoch",), set())
+
+
+def _training_loss(names: list[str], counts: Mapping[str, int]) -> str:
+    losses = [name for name in counts if is_loss(name, Choice())]
+    if plain := [name for name in losses if _PLAIN_LOSS.issuperset(_words(name))]:
+        # Frameworks log an epoch's or a run's mean beside each step's loss. The fullest column is the step's.
+        return max(plain, key=lambda name: (counts[name], -len(name)))
+    training = [name for name in losses if _NOT_TRAINING_LOSS.isdisjoint(_words(name))]
+    candidates = training or [name for name in losses if "scale" not in _words(name)]
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        raise UsageError(f"several columns could be the loss: {_listed(losses)}. Choose one with --loss.")
+    if "Wall time" in names and "Value" in counts:  # one curve, downloaded from TensorBoard
+        return "Value"
+    if empty := [name for name in names if is_loss(name, Choice()) and name not in counts]:
+        raise UsageError(f"there are no values under {_listed(empty)}.")
+    raise UsageError(f"no column is named like a loss. Choose one with --loss: {_listed(names)}.")
+
+
+def _find(option: str, names: list[str]) -> str:
+    if option in names:
+        return option
+    for name in names:
+        if _folded(name) == _folded(option):
+            return name
+    raise UsageError(f"there is no column {option!r}. The columns are {_listed(names)}.")
+
+
+def _first(names: Iterable[str], stems: tuple[str, ...], fillers: set[str]) -> str | None:
+    found = {_stem(name, fillers): name for name in names}
+    return next((found[stem] for stem in stems if stem in found), None)
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def _stem(name: str, fillers: set[str]) -> str:
+    return "".join(word for word in _words(name) if word not in fillers)
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(repr(name[:80]) for name in islice(names, _LISTED))
+    return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED:,} more"
