@@ -72,6 +72,7 @@ class Encoder:
         if not is_ordinary(tensor):
             return {"type": "missing", "name": type(tensor).__name__}
         data = tensor.detach()
+        node: dict[str, Any]
         if data.layout != torch.strided:
             layout, items = str(data.layout), self._items(_sparse_parts(data), path)
             node = {"type": "sparse", "layout": layout, "shape": list(data.shape), "items": items}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 
 from surefoot._incidents.incident import Incident
 from surefoot._incidents.layout import BATCH, OPTIMIZERS, RECORD, SETUP, WEIGHTS
@@ -13,9 +14,10 @@ _SHARES = {SETUP: 1.0, BATCH: 1.0, WEIGHTS: 0.5, OPTIMIZERS: 0.5}
 
 @dataclass(eq=False)
 class Entry:
-    """An incident and the size in bytes of each of its files."""
+    """An incident, its record as written, and the size in bytes of each of its files."""
 
     incident: Incident
+    record: bytes
     sizes: dict[str, int]
 
 
@@ -37,13 +39,15 @@ def allot(entries: Sequence[Entry], *, max_incidents: int, max_bytes: int) -> di
 
 
 def _by_worth(entries: Sequence[Entry]) -> list[Entry]:
-    """What stopped the run; then the first, the newest, the second and so on inwards; then spikes alike."""
+    """What stopped the run comes first and spikes last. Between, skips take turns with rarer incidents."""
     stops = [e for e in entries if e.incident.action == "stop"]
-    others = [e for e in entries if e.incident.action != "stop"]
-    serious = [e for e in others if e.incident.kind != "spike"]
-    spikes = [e for e in others if e.incident.kind == "spike"]
-    return [*reversed(stops), *_ends_first(serious), *_ends_first(spikes)]
+    skips = [e for e in entries if e.incident.action == "skip"]
+    spikes = [e for e in entries if e.incident.action == "record"]
+    rarer = [e for e in entries if e.incident.action not in ("stop", "skip", "record")]
+    turns = chain.from_iterable(zip_longest(_ends_first(skips), _ends_first(rarer)))
+    return [*reversed(stops), *filter(None, turns), *_ends_first(spikes)]
 
 
 def _ends_first(entries: list[Entry]) -> list[Entry]:
+    """The first, the newest, the second, and so on inwards."""
     return [entries[i // 2] if i % 2 == 0 else entries[-1 - i // 2] for i in range(len(entries))]

@@ -69,7 +69,7 @@ class IncidentStore:
             raise ValueError(f"its record of {len(record):,} bytes is over max_bytes={self._max_bytes:,}")
         archives = {} if scene is None else self._pack(incident, scene)
         sizes = {RECORD: len(record)} | {name: archive.nbytes for name, archive in archives.items()}
-        entry = Entry(incident, sizes)
+        entry = Entry(incident, record, sizes)
         files = self._allot([*self._entries, entry]).get(entry)
         if files is None:
             return
@@ -112,7 +112,7 @@ class IncidentStore:
         return allot(entries, max_incidents=self._max_incidents, max_bytes=self._max_bytes)
 
     def _prune(self) -> None:
-        folder_of = {e: f for e in self._entries if (f := e.incident.directory) and (f / RECORD).exists()}
+        folder_of = {entry: folder for entry in self._entries if (folder := _own_folder(entry))}
         kept = self._allot(list(folder_of))
         for entry, folder in folder_of.items():
             if entry in kept:
@@ -123,6 +123,13 @@ class IncidentStore:
                 folders.delete(folder)
                 entry.incident.directory = None
         self._entries = [entry for entry in folder_of if entry in kept]
+
+
+def _own_folder(entry: Entry) -> Path | None:
+    """Return the entry's folder, unless it was removed: another run may have taken the name since."""
+    folder = entry.incident.directory
+    intact = folder and (folder / RECORD).is_file() and (folder / RECORD).read_bytes() == entry.record
+    return folder if intact else None
 
 
 def _checked_count(name: str, value: int, *, least: int) -> int:

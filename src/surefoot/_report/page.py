@@ -1,7 +1,6 @@
 """One HTML page that needs no network and runs no script."""
 
 import base64
-import os
 from collections.abc import Sequence
 
 import jinja2
@@ -35,5 +34,5 @@ def _visible(value: object) -> object:
 
 
 def _dedent(lines: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
-    margin = os.path.commonprefix([text[: -len(text.lstrip())] for _, text in lines if text.strip()])
-    return [(number, text.removeprefix(margin).rstrip()) for number, text in lines]
+    margin = min((len(text) - len(text.lstrip()) for _, text in lines if text.strip()), default=0)
+    return [(number, text[margin:].rstrip()) for number, text in lines]

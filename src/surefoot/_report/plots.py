@@ -9,6 +9,7 @@ from surefoot._incidents import Incident
 
 with needs_extra("report"):
     import matplotlib.style
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -47,12 +48,12 @@ def plot_history(incident: Incident, earlier: Sequence[Incident] = ()) -> bytes 
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(10.5, 2.5))
         figure.subplots_adjust(left=0.055, right=0.99, bottom=0.26, top=0.89, wspace=0.22)
-        legend = {}
+        legend: dict[str, Artist] = {}
         for axes, name in zip(figure.subplots(1, len(fields), squeeze=False)[0], fields, strict=True):
             _draw_curve(axes, incident, name)
             _draw_events(axes, incident, earlier)
             legend |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-        figure.legend(legend.values(), legend.keys(), loc="lower center", ncols=len(legend), frameon=False)
+        figure.legend(handles=list(legend.values()), loc="lower center", ncols=len(legend), frameon=False)
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Creator": None, "Date": None})
     return svg.getvalue()
