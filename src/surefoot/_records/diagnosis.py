@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from surefoot._records.display import as_html, as_text
 from surefoot._records.summary import TensorSummary
 
 Phase = Literal["input", "parameter", "forward", "backward", "optimizer"]
@@ -57,3 +58,9 @@ class Diagnosis:
     reproduced: bool | None = None
     spread: tuple[Hop, ...] = ()
     tensors: tuple[TensorSummary, ...] = ()
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)

@@ -1,0 +1,106 @@
+"""Finds the samples that cause a fault, by running the step on parts of the batch.
+
+A sample is named only when the step no longer fails without the named ones, and fails again with it.
+"""
+
+import bisect
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+_PROBES = 8
+_MAX_LEFT_OUT = 16
+
+
+class OutOfReplays(Exception):
+    """The search has used all the replays that it may."""
+
+
+class Verdict(NamedTuple):
+    """The guilty samples, if they were found; or that the step fails whichever samples it is given."""
+
+    samples: list[int] | None = None
+    is_everywhere: bool = False
+
+
+def replay_limit(size: int) -> int:
+    """Return how many replays a search may use on a batch of that size."""
+    return 24 + 6 * math.ceil(math.log2(size))
+
+
+class Search:
+    """A search among `size` samples that fail together. `fails(samples)` runs the step on some of them.
+
+    It returns None where it cannot tell, as when the step raises.
+    """
+
+    def __init__(self, size: int, fails: Callable[[list[int]], bool | None]) -> None:
+        self._all, self._run = list(range(size)), fails
+        self._outcomes: dict[tuple[int, ...], bool | None] = {tuple(self._all): True, (): False}
+
+    def run(self, proven: list[int] | None) -> Verdict:
+        """Search, unless the samples that a trace has `proven` turn out to be all."""
+        if proven and self._fails(self._without(proven)) is False:
+            return Verdict(proven)
+        spaced = self._all[:: math.ceil(len(self._all) / _PROBES)]
+        if all(self._fails([sample]) for sample in spaced):
+            return self._leave_one_out()
+        groups, rest = [], self._all
+        while self._fails(rest):
+            if (group := self._culprits(rest)) is None:
+                return self._leave_one_out()._replace(is_everywhere=False)
+            groups.append(group)
+            # The first of a pair stays, so that a third of its kind is found too.
+            rest = [sample for sample in rest if sample != group[-1]]
+        if self._fails(rest) is None:
+            return Verdict()
+        # A part of a batch can fail where the whole would not, since a mean gives each sample more weight.
+        guilty = sorted({sample for group in groups if self._fails([*rest, *group]) for sample in group})
+        return Verdict(guilty or None) if len(guilty) < len(self._all) else Verdict(is_everywhere=True)
+
+    def _fails(self, samples: Iterable[int]) -> bool | None:
+        key = tuple(sorted(set(samples)))
+        if key not in self._outcomes:
+            self._outcomes[key] = self._run(list(key))
+        return self._outcomes[key]
+
+    def _without(self, samples: list[int]) -> list[int]:
+        return sorted(set(self._all) - set(samples))
+
+    def _tipping_point(self, pool: list[int], fixed: list[int]) -> int:
+        """Return the index of the sample with which the start of `pool`, beside `fixed`, begins to fail."""
+        ends = range(1, len(pool))
+        return bisect.bisect_left(ends, True, key=lambda end: bool(self._fails(pool[:end] + fixed)))
+
+    def _culprits(self, pool: list[int]) -> list[int] | None:
+        """Return one sample that fails, or a pair that fails together; None if it takes a crowd."""
+        index = self._tipping_point(pool, [])
+        last, earlier = pool[index], pool[:index]
+        if self._fails([last]):
+            return [last]
+        if not earlier:
+            return None
+        first = earlier[self._tipping_point(earlier, [last])]
+        others = [sample for sample in pool if sample not in (first, last)]
+        # An outlier needs company to overflow a variance, but any company will do.
+        company = others[:: max(1, len(others) // 3)][:3]
+        if not self._fails([first, last]):
+            return (
+                [last] if self._fails(self._without([last])) is False and self._is_alone(last, pool) else None
+            )
+        for sample in (last, first):
+            if sum(bool(self._fails([sample, other])) for other in company) > len(company) / 2:
+                return [sample]
+        return [first, last]
+
+    def _is_alone(self, sample: int, pool: list[int]) -> bool:
+        """Return whether a sample fails with either half of the others, so that none of them is needed."""
+        others = [other for other in pool if other != sample]
+        return all(self._fails([sample, *others[start::2]]) for start in (0, 1))
+
+    def _leave_one_out(self) -> Verdict:
+        """Look for the odd one out, such as the only member of its class, where every small part fails."""
+        if not 2 < len(self._all) <= _MAX_LEFT_OUT:
+            return Verdict(is_everywhere=True)
+        needed = [sample for sample in self._all if self._fails(self._without([sample])) is False]
+        return Verdict(needed) if len(needed) == 1 else Verdict(is_everywhere=not needed)

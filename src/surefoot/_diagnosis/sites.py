@@ -1,0 +1,137 @@
+"""Where in the source an operation runs. Frames give the module too, so the model needs no hooks."""
+
+import bisect
+import linecache
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from surefoot._records import Location
+from surefoot._tensors import graph
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+_TORCH = Path(torch.__file__).resolve().parent
+_INSTALLED = [*site.getsitepackages(), sysconfig.get_path("stdlib"), _TORCH]
+# These pass calls along and compute nothing, so their lines explain nothing.
+_PLUMBING = ("_ops.py", "_compile.py", "_dynamo", "_tensor.py", "_jit_internal.py", "overrides.py")
+_PLUMBING_PATHS = [
+    _PACKAGE,
+    *(_TORCH / name for name in (*_PLUMBING, "autograd", "utils", "nn/modules/module.py")),
+]
+
+
+class Line(NamedTuple):
+    """A line of source, whose text is looked up only if it is shown."""
+
+    filename: str
+    lineno: int
+    function: str
+
+    def locate(self) -> Location:
+        return Location(*self, source=linecache.getline(self.filename, self.lineno).strip())
+
+
+class Site(NamedTuple):
+    """An operation's place. In a backward pass, that of the forward operation being differentiated."""
+
+    op: str
+    user: Line | None = None
+    library: Line | None = None
+    module: str | None = None
+    is_derivative: bool = False
+    #: The user's line inside a hand-written backward or a gradient hook.
+    handwritten: Line | None = None
+
+
+@cache
+def _owner(filename: str) -> Literal["user", "library", "plumbing"]:
+    if filename.startswith(("<frozen ", "<eval_with_key>")):
+        return "plumbing"
+    path = Path(filename).resolve()
+    if path.is_relative_to(_PACKAGE / "_cli"):
+        return "user"
+    if any(map(path.is_relative_to, _PLUMBING_PATHS)):
+        return "plumbing"
+    in_library = any(path.is_relative_to(Path(root).resolve()) for root in _INSTALLED)
+    return "library" if in_library or {"site-packages", "dist-packages"} & set(path.parts) else "user"
+
+
+def frames() -> Iterator[FrameType]:
+    """Yield the stack, innermost first, as far out as the start of the running backward pass if any."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not graph.ENGINE_CODE:
+        yield frame
+        frame = frame.f_back
+
+
+def starts_backward() -> bool:
+    """Return whether the running operation makes the first gradient for a call of `backward()`."""
+    seed = next((frame for frame in frames() if frame.f_code is graph.SEED_CODE), None)
+    return bool(seed and seed.f_back and seed.f_back.f_code is graph.BACKWARD_CODE)
+
+
+def public_name(op: str) -> str:
+    """Return a kernel's name as users know it: "softmax" for "_softmax"."""
+    if op == "_to_copy":  # `.to`, `.half` and autocast alike; users meet this name in profiles
+        return op
+    return op.lstrip("_").removeprefix("native_").removesuffix("_forward")
+
+
+class Sites:
+    """Finds the site of the running operation, and remembers that of each node of the graph."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = {id(module): name for name, module in model.named_modules()}
+        self._counts = [graph.nodes_made()]
+        self._sites: list[Site | None] = [None]
+
+    def note_new_nodes(self, op: str) -> None:
+        """Assign the nodes made since the last operation to the one that is running."""
+        if (count := graph.nodes_made()) > self._counts[-1]:
+            stack = list(frames())
+            # A custom Function is one node, whose line is its call and not something inside it.
+            applies = [depth for depth, frame in enumerate(stack) if frame.f_code is graph.APPLY_CODE]
+            self._counts.append(count)
+            self._sites.append(self._site(op, stack[applies[-1] :] if applies else stack))
+
+    def current(self, op: str) -> Site:
+        """Return the site of the running operation."""
+        return self._site(op, list(frames()))
+
+    def _site(self, op: str, stack: list[FrameType]) -> Site:
+        here = self._read(public_name(op), stack)
+        if (node := graph.running_node()) is None:
+            return here
+        index = bisect.bisect_right(self._counts, graph.node_number(node))
+        forward = (self._sites[index] if index < len(self._sites) else None) or Site(here.op)
+        if any(frame.f_code.co_filename == graph.CHECKPOINT_FILE for frame in stack):
+            return here._replace(user=here.user or forward.user)  # the forward pass, recomputed
+        name = graph.node_name(node)
+        if name == "CopySlices":
+            name = f"{forward.op.title()}Backward"
+        if forward.is_derivative:
+            name = f"{name} of {forward.op}"
+        return forward._replace(op=name, is_derivative=True, handwritten=here.user)
+
+    def _read(self, op: str, stack: list[FrameType]) -> Site:
+        user = library = module = None
+        for frame in stack:
+            code = frame.f_code
+            owner = _owner(code.co_filename)
+            if user is None and owner == "user":
+                user = Line(code.co_filename, frame.f_lineno, code.co_qualname)
+            elif user is None and library is None and owner == "library":
+                library = Line(code.co_filename, frame.f_lineno, code.co_qualname)
+            if module is None and code.co_argcount and code.co_varnames[0] == "self":
+                module = self._modules.get(id(frame.f_locals.get("self")))
+            if user and module is not None:
+                break
+        return Site(op, user, library, module)

@@ -1,0 +1,188 @@
+"""Follows bad values from one operation to the next."""
+
+import cmath
+import math
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from surefoot._diagnosis.attribution import Attribution, Suspect
+from surefoot._diagnosis.axes import SampleAxes
+from surefoot._diagnosis.facts import gather_facts
+from surefoot._diagnosis.given import Given
+from surefoot._diagnosis.origins import Kind, Origin, Step, Trail
+from surefoot._diagnosis.proofs import surviving_samples
+from surefoot._diagnosis.sites import Site, Sites
+from surefoot._diagnosis.stains import Share, Stains, bad_elements
+from surefoot._tensors.dispatch import Call, dense_parts, is_dense
+from surefoot._tensors.scan import is_finite
+
+# A harmless NaN is dropped soon after it is made. One that has come further than this, and is alone in an
+# operation, is taken to be the source of all that is bad there, which spares running a large model twice.
+_YOUNG_TRAIL, _YOUNG_TRAIL_IF_SMALL = 8, 256
+_SMALL_ELEMENTS = 1 << 15
+# These pass a mask on as a mask.
+_MASK_CARRIERS = {
+    *("add", "sub", "rsub", "mul", "div", "_log_softmax", "where", "masked_fill", "triu", "tril", "minimum"),
+    *("clone", "copy", "_to_copy", "cat", "stack", "repeat", "constant_pad_nd", "index_put", "scatter"),
+}
+
+
+class Tracker:
+    """Keeps the stains and the sample axes up to date as operations run."""
+
+    def __init__(self, model: nn.Module, batch_size: int) -> None:
+        self.sites = Sites(model)
+        self.axes = SampleAxes(batch_size)
+        self.stains = Stains()
+        self.given = Given(self.stains, self.axes)
+        self._makers: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
+        #: The last bad value that left torch through `.item()`, since it may come back as a number.
+        self._escaped: tuple[str, Trail] | None = None
+
+    def blame(self, tensor: Tensor) -> Trail | None:
+        """Return the trail that is to blame for a tensor's bad values, or None if it has none."""
+        trails = [trail for part in dense_parts(tensor) for trail, _ in self._shares(part, part)]
+        return min(trails, key=lambda trail: trail.precedence, default=None)
+
+    def blame_number(self) -> Trail:
+        """Return the trail of a bad Python number; one with no site if it did not come from a tensor."""
+        return self._escaped[1] if self._escaped else Trail(Origin(Kind.COMPUTED))
+
+    def before(self, call: Call) -> dict[int, Tensor]:
+        """Return, by id, copies of the operands that a call is about to overwrite."""
+        self.sites.note_new_nodes(call.op.name)
+        if call.op.is_collective:
+            self._receive(call, call.inputs())
+        if call.op.is_view or call.op.is_collective or not (written := call.written()):
+            return {}
+        read = set(map(id, call.inputs()))
+        return {id(t): t.clone() for t in written if id(t) in read and is_dense(t)}
+
+    def after(self, call: Call, copies: dict[int, Tensor], result: Any) -> None:
+        """Account for a call that has run."""
+        if call.op.is_view:
+            return
+        outputs = call.outputs(result)
+        if call.op.is_collective:  # its outputs may not have arrived yet
+            self._receive(call, outputs)
+            return
+        if (
+            isinstance(result, float)
+            and not math.isfinite(result)
+            and (trail := self.blame(call.inputs()[0]))
+        ):
+            self._escaped = repr(result), trail
+        self.axes.follow(call, outputs)
+        bad = [(i, part) for i, t in enumerate(outputs) for part in dense_parts(t) if not is_finite(part)]
+        if bad:
+            self._account(call, copies, bad)
+        for output in filter(is_dense, outputs):
+            self._makers[output.untyped_storage()] = call.op.name
+
+    def _shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
+        """Return the shares of a dense tensor, whose `values` may be a copy from before it was overwritten."""
+        if is_finite(values):
+            return []
+        shares = self.stains.read(tensor)
+        if len(shares) > 1:
+            bad = bad_elements(values)
+            shares = [(trail, own) for trail, own in shares if own is None or (own & bad).any()]
+        return [(trail or self.given.unknown(values), own) for trail, own in shares]
+
+    def _suspects(self, call: Call, copies: dict[int, Tensor]) -> list[Suspect]:
+        suspects: dict[object, Suspect] = {}
+        for tensor in call.inputs():
+            for part in dense_parts(tensor):
+                values = copies.get(id(part), part)
+                for trail, elements in self._shares(part, values):
+                    suspects.setdefault(trail.origin.identity, Suspect(trail)).add(values, trail, elements)
+        return sorted(suspects.values(), key=lambda suspect: suspect.trail.precedence)
+
+    def _receive(self, call: Call, tensors: list[Tensor]) -> None:
+        """Put down what a collective delivers to other ranks, unless this rank sent bad values itself."""
+        sent = [suspect.trail for suspect in self._suspects(call, {})]
+        own = [trail for trail in sent if trail.origin.facts or trail.origin.name]
+        own = [trail for trail in own if not (trail.origin.facts and "empty" in trail.origin.facts.op)]
+        trail = own[0] if own else Trail(Origin(Kind.REMOTE))
+        for part in (part for tensor in tensors for part in dense_parts(tensor)):
+            self.stains.write(part, [(trail, None)])
+
+    def _account(self, call: Call, copies: dict[int, Tensor], bad: list[tuple[int, Tensor]]) -> None:
+        suspects = self._suspects(call, copies)
+        as_called = call.replace(lambda tensor: copies.get(id(tensor), tensor)) if copies else call
+        is_small = all(t.numel() <= _SMALL_ELEMENTS for t in call.inputs() + [output for _, output in bad])
+        is_examined = not suspects or _needs_experiment(call, suspects, is_small)
+        site = self.sites.current(call.op.name)
+        attribution = Attribution(as_called, suspects)
+        stained = []
+        for index, output in bad:
+            shares: list[Share] = []
+            if is_examined:
+                inherited, fresh = attribution.share_out(index, output)
+                shares += [*inherited, *self._originate(call, as_called, site, output, fresh)]
+            else:
+                shares.append((suspects[0].trail, None))
+            stained.append((output, [self._advance(as_called, site, index, output, s) for s in shares]))
+        for output, shares in stained:
+            self.stains.write(output, shares)
+
+    def _advance(self, call: Call, site: Site, index: int, output: Tensor, share: Share) -> Share:
+        """Return a share of an output with this operation added to its trail."""
+        trail, elements = share
+        counted = bad_elements(output) if elements is None and output.numel() <= _SMALL_ELEMENTS else elements
+        step = None if counted is None else Step(site, int(counted.count_nonzero()), output.numel())
+        if trail.samples and len(trail.samples) > 1:
+            own = bad_elements(output) if counted is None else counted
+            trail = replace(
+                trail, samples=surviving_samples(self.axes, trail.samples, call, index, output, own)
+            )
+        is_mask = trail.origin.kind is Kind.DELIBERATE and trail.misuse is None
+        if is_mask and trail.origin.site is not site and call.op.name not in _MASK_CARRIERS:
+            own = bad_elements(output) if counted is None else counted
+            misuse = Origin(Kind.COMPUTED, site, facts=gather_facts(call, output, own, {}, False))
+            trail = replace(trail, misuse=misuse)
+        return trail.extend(step), elements
+
+    def _originate(
+        self, call: Call, as_called: Call, site: Site, output: Tensor, fresh: Tensor
+    ) -> list[Share]:
+        """Return the shares of the bad values that an operation made itself."""
+        if not fresh.any():
+            return []
+        numbers = [
+            v for v in call.named.values() if isinstance(v, (float, complex)) and not cmath.isfinite(v)
+        ]
+        is_literal = call.op.name == "lift_fresh"
+        if is_literal and (trail := self.given.array_behind(output)):
+            return [(trail, fresh)]
+        if self._escaped and self._escaped[0] in map(repr, numbers or ([output.sum().item()] * is_literal)):
+            return [(self._escaped[1], fresh)]
+        shares: list[Share] = []
+        if is_literal or any(map(cmath.isinf, numbers)):
+            written, fresh = fresh & ~output.isnan(), fresh & output.isnan()
+            if written.any():
+                shares.append((Trail(Origin(Kind.DELIBERATE, site)), written))
+        if fresh.any():
+            uses_weights = site.is_derivative or any(tensor.requires_grad for tensor in call.inputs())
+            facts = gather_facts(as_called, output, fresh, self._makers_of(call), uses_weights)
+            samples = self.axes.samples_of(self.axes.tag(output), fresh)
+            shares.append((Trail(Origin(Kind.COMPUTED, site, facts=facts), samples=samples), fresh))
+        return shares
+
+    def _makers_of(self, call: Call) -> dict[str, str]:
+        operands = {name: t for name, t in call.named.items() if isinstance(t, Tensor) and is_dense(t)}
+        return {name: self._makers.get(tensor.untyped_storage(), "") for name, tensor in operands.items()}
+
+
+def _needs_experiment(call: Call, suspects: list[Suspect], is_small: bool) -> bool:
+    if not call.is_repeatable or not all(
+        is_dense(t) and t.dtype.itemsize > 1 or not t.is_floating_point() for t in call.inputs()
+    ):
+        return False
+    trail = suspects[0].trail
+    is_young = trail.length <= (_YOUNG_TRAIL_IF_SMALL if is_small else _YOUNG_TRAIL)
+    return len(suspects) > 1 or is_young or trail.origin.kind is Kind.DELIBERATE

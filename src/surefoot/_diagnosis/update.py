@@ -1,0 +1,150 @@
+"""Tries an optimizer's update on copies, and explains one that does harm."""
+
+import copy
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surefoot._diagnosis.findings import harm_clause
+from surefoot._diagnosis.wording import dtype_limit, dtype_name, magnitude, number
+from surefoot._records import Diagnosis, TensorSummary
+from surefoot._records.diagnosis import Cause
+from surefoot._tensors.layouts import local
+from surefoot._tensors.randomness import RandomState
+from surefoot._tensors.scan import all_tensors_finite, is_finite
+from surefoot._tensors.summaries import summarize
+
+logger = logging.getLogger("surefoot")
+
+
+def _members(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Tensor]]:
+    return ((group, parameter) for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    return {
+        key: value for key, value in optimizer.state.get(parameter, {}).items() if isinstance(value, Tensor)
+    }
+
+
+def _twin(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+    """Return an optimizer like the given one, without its hooks, that works on copies of this rank's values."""
+    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
+    for _, parameter in _members(optimizer):
+        if id(parameter) not in memo:
+            copied = memo[id(parameter)] = nn.Parameter(local(parameter).detach().clone())
+            copied.grad = None if parameter.grad is None else local(parameter.grad).detach().clone()
+            memo.update({id(value): local(value).clone() for value in _state(optimizer, parameter).values()})
+    for name, value in vars(optimizer).items():
+        if isinstance(value, Optimizer):  # a wrapper's inner optimizer
+            vars(twin)[name] = memo.get(id(value)) or _twin(value, memo)
+        elif name.endswith("_hooks"):
+            vars(twin)[name] = OrderedDict()
+        elif isinstance(value, nn.Module):
+            vars(twin)[name] = value
+        elif name != "step":  # a scheduler's wrapper, which would step the original
+            vars(twin)[name] = copy.deepcopy(value, memo)
+    return twin
+
+
+def try_update(model: nn.Module, optimizers: Sequence[Optimizer]) -> Diagnosis | None:
+    """Return the diagnosis of the first optimizer whose update would harm a parameter or its own state."""
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for optimizer in optimizers:
+        gradients = [parameter.grad for _, parameter in _members(optimizer) if parameter.grad is not None]
+        # Bad gradients that the trace did not claim are another rank's, and an update needs a gradient.
+        if not gradients or not all_tensors_finite(gradients) or (twin := _updated(optimizer)) is None:
+            continue
+        for (group, parameter), (_, updated) in zip(_members(optimizer), _members(twin), strict=True):
+            after = {**_state(twin, updated), "": updated}
+            if not all_tensors_finite(after.values()):
+                return _describe(optimizer, group, parameter, names.get(id(parameter)), after)
+    return None
+
+
+def _updated(optimizer: Optimizer) -> Optimizer | None:
+    random_state = RandomState.capture()
+    try:
+        twin = _twin(optimizer, {})
+        twin.step()
+    except Exception as error:
+        logger.info("The update of %s cannot be tried on copies: %r", type(optimizer).__name__, error)
+        return None
+    finally:
+        random_state.restore()
+    return twin
+
+
+def _describe(
+    optimizer: Optimizer, group: dict[str, Any], parameter: Tensor, name: str | None, after: dict[str, Tensor]
+) -> Diagnosis:
+    label = name or "a parameter"
+    titles = {key: f"the optimizer's {key} for {label}" if key else f"the updated {label}" for key in after}
+    harmed = {key: summarize(titles[key], tensor) for key, tensor in after.items() if not is_finite(tensor)}
+    gradient = summarize(
+        f"the gradient of {label}", torch.empty(0) if parameter.grad is None else parameter.grad
+    )
+    stale = [key for key, tensor in _state(optimizer, parameter).items() if not is_finite(tensor)]
+    hint, cause = _explain(group, parameter.dtype, gradient, harmed, stale)
+    worst = harmed.get("") or next(iter(harmed.values()))
+    kind = type(optimizer).__name__
+    diagnosis = Diagnosis(phase="optimizer", op=f"{kind}.step", tensor=name, hint=hint, cause=cause)
+    return replace(
+        diagnosis,
+        module=name.rpartition(".")[0] if name else None,
+        harm=harm_clause(worst),
+        reproduced=True,
+        tensors=(summarize(label, parameter), gradient, *harmed.values()),
+    )
+
+
+def _explain(
+    group: dict[str, Any],
+    dtype: torch.dtype,
+    gradient: TensorSummary,
+    harmed: dict[str, TensorSummary],
+    stale: list[str],
+) -> tuple[str, Cause | None]:
+    largest, eps, rate = magnitude(gradient), group.get("eps"), float(group.get("lr") or 0)
+    if stale:
+        return (
+            f"The optimizer's {stale[0]} was not finite before this step.\nAn earlier step or a checkpoint "
+            "spoiled it. Load an earlier state, or reset this parameter's state.",
+            "model",
+        )
+    if not math.isfinite(rate):
+        return f"The learning rate is {number(rate)}.\nCheck the schedule for a division by zero.", "model"
+    if key := next((key for key in harmed if key), None):
+        return (
+            f"The gradient is finite, but at up to {number(largest)} it takes {key} past {dtype_limit(dtype)}.\n"
+            "Clip the gradients before the update, and scale the inputs that make them so large.",
+            None,
+        )
+    if isinstance(eps, (int, float)) and torch.tensor(eps, dtype=dtype) == 0:
+        problem = f"eps={eps:g} underflowed to 0 in {dtype_name(dtype)}" if eps else "eps is 0"
+        return (
+            f"{problem}, so the update divided by zero wherever the squared gradient is 0 too: in "
+            f"{harmed[''].bad:,} of {math.prod(harmed[''].shape):,} values.\n"
+            + (
+                "Keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps to 1e-4."
+                if eps
+                else "Set eps above zero."
+            ),
+            "model",
+        )
+    facts = (
+        f"The update had a learning rate of {number(rate)} and a finite gradient of up to {number(largest)}"
+    )
+    if rate * largest > torch.finfo(dtype).max / 2:
+        return (
+            f"{facts}, and passed {dtype_limit(dtype)}.\nLower the learning rate, or clip the gradients.",
+            None,
+        )
+    return f"{facts}.", None
