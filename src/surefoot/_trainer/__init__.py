@@ -1,0 +1,5 @@
+"""A short, guarded training loop with torchbearer's hooks."""
+
+from surefoot._trainer.trainer import Trainer
+
+__all__ = ["Trainer"]

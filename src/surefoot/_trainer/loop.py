@@ -1,0 +1,145 @@
+"""The loop: epochs, their training and validation batches, and the hooks between them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from surefoot._trainer.bookmark import Bookmark
+from surefoot._trainer.guarding import Guarding
+from surefoot._trainer.hooks import Hooks
+from surefoot._trainer.meter import Meter
+from surefoot._trainer.metrics import Metric
+from surefoot._trainer.options import length
+from surefoot._trainer.step import Step, to_device
+from surefoot.callbacks._state import Phase, State
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs a trainer's parts. A window is the batches whose gradients make one update."""
+
+    state: State
+    hooks: Hooks
+    step: Step
+    guarding: Guarding
+    metrics: dict[str, Metric]
+    accumulate: int
+    bookmark: Bookmark = field(default_factory=Bookmark)
+    #: The batch indices of the current window.
+    window: range = range(0)
+
+    def __post_init__(self) -> None:
+        self.meter = Meter(self.metrics, self.state)
+
+    def fit(self, train: Iterable[Any], validation: Iterable[Any] | None, epochs: range) -> None:
+        """Run the given epochs, from `on_start` to the last `on_checkpoint`."""
+        state, fire = self.state, self.hooks.fire
+        state.epoch, state.max_epochs = epochs.start, epochs.stop
+        state.train_steps, state.validation_steps = length(train), length(validation)
+        fire("on_start")
+        self.bookmark.open(train)
+        for state.epoch in epochs:
+            state.phase, state.metrics = "train", {}
+            fire("on_start_epoch")
+            self._train(train)
+            if state.stop_training:
+                break
+            if validation is not None:
+                self._validate(validation, "validation")
+            self._close_epoch()  # first, so that a checkpoint saved in either hook resumes with the next one
+            fire("on_end_epoch")
+            fire("on_checkpoint")
+            if state.stop_training:
+                break
+
+    def evaluate(self, data: Iterable[Any], phase: Phase) -> None:
+        """Run an epoch of validation or test data alone."""
+        self.hooks.fire("on_start")
+        self.hooks.fire("on_start_epoch")
+        self._validate(data, phase)
+        self.hooks.fire("on_end_epoch")
+
+    def _train(self, data: Iterable[Any]) -> None:
+        state, bookmark = self.state, self.bookmark
+        state.steps = state.train_steps
+        state.model.train()
+        if not bookmark.batches:
+            self.meter.reset()
+        self.hooks.fire("on_start_training")
+        for state.batch_index, batch in self.guarding.watch(enumerate(self._batches(data), bookmark.batches)):
+            if state.guard is not None and state.guard.replaying:
+                self.step.replay(batch, len(self.window))
+            else:
+                self._train_on(batch)
+        if not bookmark.batches and not state.stop_training:
+            raise ValueError(f"The training data has no batches in epoch {state.epoch}.")
+        self.meter.finish()
+        self.hooks.fire("on_end_training")
+
+    def _batches(self, data: Iterable[Any]) -> Iterator[Any]:
+        """Load a window at a time, so that a short last one is known to be short and no stop splits one."""
+        state, bookmark = self.state, self.bookmark
+        batches = bookmark.remaining(data)
+        while not state.stop_training and (loaded := list(islice(batches, self.accumulate))):
+            self.window = range(bookmark.batches, bookmark.batches + len(loaded))
+            state.step, state.skipped = bookmark.steps, False
+            for batch in loaded:
+                yield to_device(batch, state.device)
+
+    def _train_on(self, batch: Any) -> None:
+        state, step, meter = self.state, self.step, self.meter
+        closes_window = state.batch_index == self.window[-1]
+        step.forward(batch, opens_window=state.batch_index == self.window[0])
+        step.backward(len(self.window), closes_window=closes_window)
+        if closes_window:
+            # A bad loss goes to the guard even if a callback vetoed it, to be undone, explained and recorded.
+            step.update(withhold=state.skipped and not (state.guard and meter.holds_bad_loss()))
+            self.bookmark.steps += 1
+        meter.record()
+        if closes_window:
+            meter.close_window(keep=not state.skipped)
+        self.bookmark.batches += 1
+        self.hooks.fire("on_step_training")
+
+    def _validate(self, data: Iterable[Any], phase: Phase) -> None:
+        state, fire = self.state, self.hooks.fire
+        state.phase, state.steps, state.last_batch, state.skipped = phase, length(data), None, False
+        meter = Meter(self.metrics, state, prefix="test_" if phase == "test" else "val_")
+        with _evaluating(state.model):
+            fire("on_start_validation")
+            for state.batch_index, batch in enumerate(data):
+                self.step.forward(to_device(batch, state.device))
+                meter.record()
+                meter.close_window()
+                fire("on_step_validation")
+                if state.stop_training:
+                    break
+            if state.last_batch is None:
+                raise ValueError(f"The {phase} data has no batches.")
+            meter.finish()
+            fire("on_end_validation")
+
+    def _close_epoch(self) -> None:
+        state = self.state
+        loss = state.metrics.get("val_loss", state.metrics.get("loss"))
+        if isinstance(state.scheduler, ReduceLROnPlateau) and loss is not None:
+            state.scheduler.step(loss)
+        state.history.append(state.metrics)
+        self.bookmark.batches, self.window = 0, range(0)
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:  # parents come first, so each child has the last word on itself
+            module.train(training)
