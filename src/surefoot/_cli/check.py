@@ -32,7 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     curve = read_curve(args.log, step=args.step, loss=args.loss, grad_norm=args.grad_norm)
-    events = list(filter(None, map(Detector().update, curve.steps, curve.losses, curve.grad_norms)))
+    detector = Detector()
+    events = list(filter(None, map(detector.update, curve.steps, curve.losses, curve.grad_norms)))
     failure = next((event for event in events if event.kind != "spike"), None)
     if args.plot:
         save_plot(curve, events, args.plot)
@@ -40,11 +41,13 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"events": [{"kind": e.kind, "step": e.step, "onset": e.onset} for e in events]}))
     else:
-        console.print(printable(_heading(args.log, curve)), end="\n\n")
+        console.print(printable(_heading(args.log, curve)), end="\n\n", soft_wrap=True)
         console.print(draw_in_terminal(curve, events, console), end="\n\n", soft_wrap=True)
         if events:
             console.print(_table(events), "")
-        console.print(_verdict(failure, events), style="bold")
+        console.print(_verdict(failure, events), style="bold", soft_wrap=True)
+    if detector.unsettled and failure is None:
+        curve.notes.append("The log ends in a rise that is too short to judge.")
     for note in curve.notes:
         console.print(printable(note), style="dim", soft_wrap=True)
     return int(failure is not None)
@@ -81,4 +84,5 @@ def _verdict(failure: Event | None, events: list[Event]) -> str:
             f"Resume from a checkpoint before step {failure.onset:,}."
         )
     value = "gradient norm" if math.isfinite(failure.loss) else "loss"
-    return f"The {value} stopped being finite at step {failure.onset:,}."
+    since = f" The trouble began at step {failure.onset:,}." if failure.onset < failure.step else ""
+    return f"The {value} was not finite at step {failure.step:,}.{since}"

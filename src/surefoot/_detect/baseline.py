@@ -1,13 +1,18 @@
-"""Learns what is normal for a run: its loss, its noise and its gradient norm."""
+"""Learns what is normal for a run, and from that how large a rise of the loss must be to matter.
 
-import math
+The yardsticks are the loss's noise, its size, and its progress since the start. Each is a difference of
+losses or a loss, so the verdicts do not depend on the loss's unit.
+"""
+
 import sys
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import median
 
 _OPENING_ROWS = 5
+_WINDOW_SHARE = 8  # averages cover an eighth of the run, because a young run changes fast
 _LONGEST_WINDOW = 100
-_BLIP_MEMORY = 1 - 1 / 2000
+_STEEP = 5.0
 
 
 @dataclass(slots=True)
@@ -15,7 +20,7 @@ class Baseline:
     """Running estimates over the rows that were judged normal. The fields are stored in checkpoints."""
 
     opening: list[float] = field(default_factory=list)
-    rows: int = 0
+    rows: int = 0  # zero until the opening is complete
     start: float = 0.0  # the loss when watching began
     latest: float = 0.0
     level: float = 0.0  # a moving average of the loss
@@ -25,29 +30,56 @@ class Baseline:
     grad_norm: float = 0.0
 
     def open(self, loss: float) -> None:
-        """Take one of the first losses. Medians of these start the estimates, as one may be wild."""
+        """Take one of the first losses. Their medians start the estimates, as any one may be wild."""
         self.opening.append(loss)
         if len(self.opening) == _OPENING_ROWS:
-            self.rows = _OPENING_ROWS
+            self.rows, self.latest = _OPENING_ROWS, loss
             self.start = self.level = self.loss = median(self.opening)
-            self.noise = median(abs(a - b) for a, b in zip(self.opening, self.opening[1:], strict=False))
-            self.latest = loss
+            self.noise = median(abs(after - before) for before, after in pairwise(self.opening))
 
-    def learn(self, loss: float, grad_norm: float) -> None:
-        """Take a normal row. The window grows with the run, because a young run changes fast."""
+    def learn(self, loss: float, grad_norm: float = 0.0) -> None:
+        """Take a normal row. A gradient norm of zero stands for none."""
         self.rows = rows = self.rows + 1
-        weight = 8 / (rows + 8) if rows < 8 * _LONGEST_WINDOW else 1 / _LONGEST_WINDOW
+        young = rows < _WINDOW_SHARE * _LONGEST_WINDOW
+        weight = _WINDOW_SHARE / (rows + _WINDOW_SHARE) if young else 1 / _LONGEST_WINDOW
         self.level = level = self.level + weight * (loss - self.level)
         self.loss = level if level < self.loss else self.loss + (level - self.loss) / rows
         self.noise += weight / 2 * (abs(loss - self.latest) - self.noise)
+        self.blip -= weight / 10 * self.blip
         self.latest = loss
-        self.blip *= _BLIP_MEMORY
         if grad_norm:
             usual = self.grad_norm or grad_norm
-            self.grad_norm = usual + weight * (min(grad_norm, 3 * usual) - usual)
+            self.grad_norm = usual + weight * (min(grad_norm, _STEEP * usual) - usual)
 
-    def yardsticks(self) -> tuple[float, float]:
-        """Return the size of the loss, and the part of its progress that dwarfs that size."""
-        size, progress = abs(self.loss), self.start - self.loss
-        size = min(size, max(4 * progress, 500 * self.noise, size / 100)) or sys.float_info.min
-        return size, max(progress - 3 * max(self.loss, 0.0), 0.0)
+    def is_steep(self, grad_norm: float) -> bool:
+        """Say whether a gradient norm is far above the usual one."""
+        return grad_norm > _STEEP * self.grad_norm > 0
+
+    def gate(self) -> float:
+        """Return the rise above which a row is high."""
+        return max(2 * self.noise, 0.04 * self._size(), 0.02 * self._progress(), 0.1 * self._surplus())
+
+    def stake(self) -> float:
+        """Return the rise that counts as having lost the run's progress."""
+        return max(4 * self.noise, self._size(), 0.5 * self._progress(), self.blip)
+
+    def spike_heights(self) -> tuple[float, float]:
+        """Return the rise that makes a spike of a few rows, and the rise that makes one of a single row."""
+        size = self._size()
+        # Noise that rivals the loss comes from small batches. It has a long tail, which takes time to learn.
+        tail = 1 + min(10 * self.noise / size, 2) + min(self.noise / size, 1) ** 2 * 2000 / self.rows
+        unusual = max(6 * tail * self.noise, 0.4 * self._surplus(), self.blip)
+        notable = max(0.12 * size, 0.05 * self._progress())
+        return max(notable, unusual), max(notable, 2 * unusual)
+
+    def _progress(self) -> float:
+        return self.start - self.loss
+
+    def _size(self) -> float:
+        """Return the loss's magnitude, unless its movement is so much smaller that it must be an offset."""
+        size = abs(self.loss)
+        return min(size, max(4 * self._progress(), 200 * self.noise, size / 100)) or sys.float_info.min
+
+    def _surplus(self) -> float:
+        """Return the progress that dwarfs the loss. Near zero, ten times the loss is still a small loss."""
+        return self._progress() - 5 * max(self.loss, 0.0)

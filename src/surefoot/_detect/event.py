@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+Kind = Literal["spike", "divergence", "non_finite"]
+
 
 class Event(NamedTuple):
     """Trouble that began at `onset` and was known at `step`, where the loss was `loss`.
@@ -10,7 +12,7 @@ class Event(NamedTuple):
     first that can have done the harm. `baseline` is the normal loss, or NaN if none was known yet.
     """
 
-    kind: Literal["spike", "divergence", "non_finite"]
+    kind: Kind
     step: int
     onset: int
     loss: float

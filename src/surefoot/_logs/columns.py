@@ -6,6 +6,7 @@ from typing import Any
 
 from surefoot._errors import UsageError
 from surefoot._logs.names import Choice, is_wanted
+from surefoot._logs.numbers import BLANKS
 
 MAX_COLUMNS = 50_000
 MAX_ROWS = 5_000_000
@@ -46,8 +47,12 @@ class Columns(dict[str, Column | None]):
         for name, cell in record.items():
             if type(cell) is dict:
                 self.add_record(place, cell, f"{prefix}{name}/")
-            elif (column := self[prefix + name]) and cell is not None and cell != "":
+            elif (column := self[prefix + name]) and not _is_blank(cell):
                 column.add(place, cell)
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (type(cell) is str and cell in BLANKS)
 
 
 def limit_rows(rows: int) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from surefoot._errors import UsageError
 from surefoot._logs.columns import Column, Columns, limit_rows
-from surefoot._logs.names import Choice, is_loss
-from surefoot._logs.numbers import BLANKS, is_number
+from surefoot._logs.names import Choice, is_loss, is_wanted
+from surefoot._logs.numbers import BLANKS, has_decimal_commas, is_number
 
 _SEPARATORS = ",\t;| "
 _HEADER_WITHIN_ROWS = 200
@@ -22,7 +22,7 @@ def read_delimited(text: str, asked: Choice) -> Columns:
     lines = text.split("\n")
     _, start, separator = max(_possible_headers(lines, asked), default=((), 0, ","))
     columns = Columns(asked, "line")
-    columns.decimal_comma = separator == ";"
+    columns.decimal_comma = separator == ";" or (separator != "," and has_decimal_commas(text))
     reader = _reader(islice(lines, start, None), separator)
     try:
         header = [name.strip() for name in next(reader)]
@@ -54,23 +54,25 @@ def _possible_headers(lines: list[str], asked: Choice) -> Iterator[tuple[tuple[i
     """Yield the merit, line index and separator of each way to read one of the first lines as the header."""
     opening = list(islice((index for index, line in enumerate(lines) if line.strip()), _HEADER_WITHIN_ROWS))
     for separator in _SEPARATORS:
-        rows = [(index, cells) for index in opening if (cells := _filled_cells(lines[index], separator))]
+        rows = [(index, cells) for index in opening if any(cells := _cells(lines[index], separator))]
         for (index, cells), (_, below) in pairwise([*rows, (0, [])]):
+            above_numbers = [cell for cell, under in zip(cells, below, strict=False) if is_number(under)]
+            names = [cell for cell in above_numbers if not is_number(cell)]
             merit = (
                 any(is_loss(cell, asked) for cell in cells),
-                not any(map(is_number, cells)),
-                any(map(is_number, below)),
+                any(is_wanted(name, asked) for name in names),
+                bool(above_numbers),
                 len(cells) > 1,
                 separator != " ",  # a title splits well at spaces
-                len(cells),
+                len(names),
                 -index,
             )
             yield merit, index, separator
 
 
-def _filled_cells(line: str, separator: str) -> list[str]:
+def _cells(line: str, separator: str) -> list[str]:
     with suppress(csv.Error):
-        return [cell for cell in next(_reader([line], separator)) if cell][:_HEADER_JUDGED_BY_CELLS]
+        return next(_reader([line], separator))[:_HEADER_JUDGED_BY_CELLS]
     return []
 
 

@@ -13,11 +13,11 @@ _NOT_TRAINING_LOSS = {"val", "valid", "validation", "eval", "test", "dev", "scal
 _STEP_NAMES = (
     "globalstep",
     "step",
-    "steps",
     "iteration",
     "iter",
     "it",
     "update",
+    "steps",
     "updates",
     "batch",
     "batchidx",
@@ -56,10 +56,10 @@ def choose(names: Iterable[str], counts: Mapping[str, int], asked: Choice) -> Ch
     names = list(names)
     step, loss, grad_norm = (option and _find(option, names) for option in asked)
     loss = loss or _training_loss(names, counts)
-    # A counter that only evaluation rows fill cannot number the training rows.
-    counters = [name for name, count in counts.items() if 2 * count >= counts.get(loss, 0)]
+    # Of several counters, some may be filled in evaluation rows only.
+    full = [name for name, count in counts.items() if count >= counts.get(loss, 0)]
     return Choice(
-        step or _first(counters, _STEP_NAMES, _STEP_FILLERS),
+        step or _first(full, _STEP_NAMES, _STEP_FILLERS) or _first(counts, _STEP_NAMES, _STEP_FILLERS),
         loss,
         grad_norm or _first(counts, _NORM_NAMES, _NORM_FILLERS),
     )

@@ -7,6 +7,8 @@ from typing import Any
 BLANKS = frozenset({"", "-", "NA", "N/A", "n/a", "#N/A", "None", "null", "NULL"})
 
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_SPACED = re.compile(r"(?<=\d)[ '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](?=\d{3}\b)")
+_ONLY_DECIMAL = re.compile(r"\b0,\d|\d,\d{4}")
 _PRINTED_TENSOR = re.compile(r"tensor\(\[?([^,\])]+)")
 _LARGEST_STEP = 2**53
 
@@ -20,6 +22,11 @@ def is_number(text: str) -> bool:
     return True
 
 
+def has_decimal_commas(text: str) -> bool:
+    """Say whether some comma between digits cannot be one that groups thousands."""
+    return "," in text and bool(_ONLY_DECIMAL.search(text))
+
+
 def to_number(cell: Any, decimal_comma: bool) -> float:
     """Return a cell's value, or raise a ValueError that says what is wrong with it."""
     try:
@@ -27,7 +34,7 @@ def to_number(cell: Any, decimal_comma: bool) -> float:
             return float(cell)
     except (ValueError, TypeError, OverflowError):
         pass
-    text = cell.replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else ""
+    text = _SPACED.sub("", cell).replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else ""
     if tensor := _PRINTED_TENSOR.match(text):
         text = tensor[1]
     elif not decimal_comma and _GROUPED.fullmatch(text):
