@@ -70,13 +70,15 @@ class SavedBuffers:
             groups.setdefault((tensor.device, tensor.dtype, tensor.layout), []).append(index)
         self._groups = list(groups.values())
 
-    def restore(self) -> None:
+    def restore(self, *, spoilt_only: bool = False) -> None:
         """Put back the buffers that `save` saw."""
-        for owner, name in self._unset:
+        spoilt = dict(self.spoilt()) if spoilt_only else None
+        for owner, name in self._unset if spoilt is None else ():
             owner[name] = None
         for slot, saved in zip(self._slots, self._copies, strict=True):
-            slot.owner[slot.name] = slot.buffer
-            overwrite(slot.buffer, saved)
+            if spoilt is None or join(slot.path, slot.name) in spoilt:
+                slot.owner[slot.name] = slot.buffer
+                overwrite(slot.buffer, saved)
 
     def suspicion(self) -> Total:
         """Return a total that is finite if no buffer has been spoilt since `save`. Does not sync.

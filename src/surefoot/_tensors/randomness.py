@@ -1,10 +1,14 @@
 """The state of every global random generator that a training step may draw from."""
 
+import ctypes
 import random
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+
+_TWISTER_BYTES = 4 * 625  # 624 words and a position
+_last_numpy: tuple[bytes, Any] = (b"", None)
 
 
 class RandomState(NamedTuple):
@@ -20,37 +24,62 @@ class RandomState(NamedTuple):
         """Read the generators, without a device sync."""
         backend = _accelerator()
         device_state = backend.get_rng_state() if backend else None
-        return cls(torch.get_rng_state(), device_state, random.getstate(), np.random.get_state())
+        return cls(torch.get_rng_state(), device_state, random.getstate(), _numpy_state())
 
     def restore(self) -> None:
         """Set the generators. An accelerator's state is passed over where none is in use."""
+        global _last_numpy
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None and (backend := _accelerator()):
             backend.set_rng_state(self.accelerator)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
+        _last_numpy = b"", None
 
     def to_tensors(self) -> dict[str, torch.Tensor]:
         """Return the state as CPU tensors alone, for storing."""
         _, words, gauss = self.python
-        _, key, position, has_gauss, cached = self.numpy
         stored = {
             "cpu": self.cpu,
             "python": torch.tensor(words, dtype=torch.int64),
             "python_gauss": torch.tensor([] if gauss is None else [gauss], dtype=torch.float64),
-            "numpy": torch.tensor([*key.tolist(), position], dtype=torch.int64),
-            "numpy_gauss": torch.tensor([cached] if has_gauss else [], dtype=torch.float64),
         }
+        if self.numpy["bit_generator"] == "MT19937":  # the default; `set_bit_generator` can install others
+            twister, cached = self.numpy["state"], [self.numpy["gauss"]] * self.numpy["has_gauss"]
+            stored["numpy"] = torch.tensor([*twister["key"].tolist(), twister["pos"]], dtype=torch.int64)
+            stored["numpy_gauss"] = torch.tensor(cached, dtype=torch.float64)
         return stored if self.accelerator is None else {**stored, "accelerator": self.accelerator}
 
     @classmethod
     def from_tensors(cls, stored: dict[str, torch.Tensor]) -> Self:
         """The inverse of `to_tensors`."""
         python = (3, tuple(stored["python"].tolist()), next(iter(stored["python_gauss"].tolist()), None))
-        *key, position = stored["numpy"].tolist()
-        gauss = stored["numpy_gauss"].tolist()
-        numpy = ("MT19937", np.array(key, dtype=np.uint32), position, len(gauss), sum(gauss, 0.0))
+        numpy = _numpy_state()
+        if "numpy" in stored:
+            *key, position = stored["numpy"].tolist()
+            gauss = stored["numpy_gauss"].tolist()
+            twister = {"key": np.array(key, dtype=np.uint32), "pos": position}
+            numpy = {
+                "bit_generator": "MT19937",
+                "state": twister,
+                "has_gauss": len(gauss),
+                "gauss": sum(gauss),
+            }
         return cls(stored["cpu"], stored.get("accelerator"), python, numpy)
+
+
+def _numpy_state() -> Any:
+    """Return NumPy's global state, from the last call if it has not moved: `get_state` takes 60 microseconds."""
+    global _last_numpy
+    generator = np.random.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    last_raw, state = _last_numpy
+    if raw != last_raw or state["has_gauss"]:  # a cached normal deviate is used up without moving the twister
+        state = np.random.get_state(legacy=False)
+        _last_numpy = raw, state
+    return state
 
 
 def _accelerator() -> Any:

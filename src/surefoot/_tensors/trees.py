@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-_TEXT = (str, bytes, bytearray, range, memoryview)
+_LEAVES = (torch.Tensor, int, float, str, type(None), bytes, bytearray, range, memoryview)
 
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """Return a container's (key, child) pairs, or None for anything else."""
-    if isinstance(node, torch.Tensor):
+    if isinstance(node, _LEAVES):
         return None
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return list(zip(node._fields, node, strict=True))
@@ -27,7 +27,7 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
         return [(f.name, getattr(node, f.name)) for f in dataclasses.fields(node) if hasattr(node, f.name)]
     if isinstance(node, SimpleNamespace):
         return list(vars(node).items())
-    if isinstance(node, Sequence) and not isinstance(node, _TEXT):
+    if isinstance(node, Sequence):
         return list(enumerate(node))
     return None
 

@@ -1,0 +1,104 @@
+"""Judges a window before and after each update, and keeps what is needed to take the step back."""
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from surefoot._guard.evidence import Inspector
+from surefoot._guard.findings import Examiner
+from surefoot._guard.options import Options
+from surefoot._guard.risk import Risk
+from surefoot._guard.run import Run
+from surefoot._guard.undo import Undo
+from surefoot._guard.window import Fault, Window
+from surefoot._records import Reading
+
+
+class Gate:
+    """Sets `window.fault` when a step must not stand."""
+
+    def __init__(self, run: Run, options: Options, undo: Undo) -> None:
+        self._run, self._undo = run, undo
+        self._inspector = Inspector(run, undo.buffers)
+        self._examiner = Examiner(run, options, self._inspector, undo.buffers)
+        #: The risk of the update that is under way; None if there is none, or a scaler is dropping it.
+        self._risk: Risk | None = None
+        #: Whether one update lands before the next one's loss is known, as in a GAN, so that it needs a copy.
+        #: With several optimizers that is assumed until a step has shown otherwise.
+        self._interleaved: bool | None = None if len(run.optimizers) > 1 else False
+
+    def note_backward(self, window: Window) -> None:
+        gradients = [parameter.grad for parameter in self._run.parameters() if parameter.grad is not None]
+        window.note_evidence().gradients = [self._inspector.own_gradients(gradients)]
+
+    def note_reduction(self, window: Window, gradients: Tensor) -> None:
+        window.note_evidence().gradients.append(self._inspector.own_gradients([gradients]))
+
+    def note_micro_batch(self, window: Window) -> None:
+        """Note how an item without an update has left things, so that a later fault can be traced to it."""
+        item = window.items[-1]
+        item.buffers = self._undo.buffers.suspicion()
+        if unreduced := self._run.parallel.unreduced_gradients():
+            item.gradients = [self._inspector.own_gradients(unreduced)]
+        window.shed_batches()
+
+    def prepare(self, optimizer: Optimizer) -> None:
+        if isinstance(optimizer, LBFGS):  # it moves the parameters between evaluations, any of which may fail
+            self._undo.save_update(optimizer)
+
+    def judge(
+        self, window: Window, step: int, optimizer: Optimizer | None = None, overflow: bool = False
+    ) -> None:
+        """Judge a window before this optimizer's update or, given none, on its losses and buffers alone."""
+        again = optimizer in window.reached
+        if optimizer and not again:
+            window.reached.append(optimizer)
+        if window.fault:
+            return
+        if optimizer and window.updated and window.unjudged:
+            self._interleaved = True
+        window.unjudged = False
+        evidence = self._inspector.before_update(window, step, optimizer, overflow)
+        self._note_reading(window, optimizer, evidence.reading)
+        self._risk = evidence.risk if optimizer and not evidence.overflow else None
+        if fault := self._examiner.before_update(window, optimizer, evidence):
+            if (
+                optimizer and again
+            ):  # it comes from weights that a replay, which withholds updates, never sees
+                fault.replayable = False
+                if fault.damaged and self._undo.covers(optimizer):
+                    fault = self._examiner.after_update(window, optimizer) or fault
+                    fault.damaged = fault.replayable = False
+            self._reject(window, fault)
+        elif optimizer and self._risk is not None:
+            if self._interleaved is not False:
+                self._undo.save_update(optimizer)
+            elif self._risk is Risk.HIGH:
+                self._undo.save_update(optimizer, "cpu")
+
+    def check_update(self, window: Window, optimizer: Optimizer) -> None:
+        """Look at what an update that went ahead has done."""
+        if window.fault or self._risk is None:
+            return
+        if self._risk is Risk.NONE:
+            self._inspector.vouch_for(optimizer)
+        elif self._inspector.after_update(optimizer) and (
+            fault := self._examiner.after_update(window, optimizer)
+        ):
+            fault.damaged = not self._undo.covers(optimizer)
+            self._reject(window, fault)
+            return
+        if optimizer not in window.updated:
+            window.updated.append(optimizer)
+        if self._interleaved is None and len(window.updated) == len(self._run.optimizers):
+            self._interleaved = False
+
+    def _reject(self, window: Window, fault: Fault) -> None:
+        fault.applied = not all(map(self._undo.covers, window.updated))
+        window.fault = fault
+
+    def _note_reading(self, window: Window, optimizer: Optimizer | None, reading: Reading) -> None:
+        """Keep the latest loss, with the gradient norm and rate of the first optimizer if that one stepped."""
+        earlier = window.reading
+        if earlier and earlier.lr is not None and optimizer is not self._run.optimizers[0]:
+            reading = earlier._replace(loss=reading.loss)
+        window.reading = reading

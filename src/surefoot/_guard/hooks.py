@@ -1,0 +1,112 @@
+"""Connects the engine to optimizers, backward passes and a GradScaler, and disconnects it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from surefoot._guard.run import Run
+from surefoot._tensors.backward_end import BackwardEnd
+
+
+class Listener(Protocol):
+    def imply_loss(self, loss: Any) -> None: ...
+    def backward_ended(self) -> None: ...
+    def reducing_gradients(self, gradients: Tensor) -> None: ...
+    def enter_update(self, optimizer: Optimizer) -> None: ...
+    def judge_update(self, optimizer: Optimizer, overflow: bool = False) -> None: ...
+    def leave_update(self, optimizer: Optimizer) -> None: ...
+
+
+class Hooks:
+    """Uses hooks where torch has them, since replacing an optimizer's `step` upsets its schedulers."""
+
+    def __init__(self, run: Run, listener: Listener) -> None:
+        self._run, self._listener = run, listener
+        self._stepped = False
+        self._watched: list[int] = []
+        self._backward_end = BackwardEnd(listener.backward_ended)
+        before, after = torch.compiler.disable(self._before_step), torch.compiler.disable(self._after_step)
+        self._handles = [optimizer.register_step_pre_hook(before) for optimizer in run.optimizers]
+        self._handles += [optimizer.register_step_post_hook(after) for optimizer in run.optimizers]
+        run.parallel.tap_gradients(listener.reducing_gradients)
+        if run.scaler:
+            # A scaler has no hooks, and on overflow it never calls an unfused optimizer.
+            vars(run.scaler).update(
+                scale=_Override(run.scaler, "scale", self._scale),
+                step=_Override(run.scaler, "step", self._step),
+            )
+
+    def follow_parameters(self) -> None:
+        """Watch the backward passes of the parameters that are trained now; a loop may freeze and add some."""
+        if self._run.parallel.sharded:
+            return
+        trained = [
+            parameter
+            for parameter in self._run.parameters()
+            if not is_lazy(parameter) and parameter.requires_grad
+        ]
+        if (watched := list(map(id, trained))) != self._watched:
+            self._watched = watched
+            self._backward_end.watch(trained)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._backward_end.watch([])
+        self._run.parallel.tap_gradients(None)
+        for name in ("scale", "step") if self._run.scaler else ():
+            vars(self._run.scaler).pop(name, None)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        self._stepped = True
+        self._listener.enter_update(optimizer)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._listener.judge_update(optimizer)
+            return None
+
+        def judged_closure() -> Any:
+            loss = closure()
+            self._listener.imply_loss(loss)
+            self._listener.judge_update(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], judged_closure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": judged_closure}
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._listener.leave_update(optimizer)
+
+    def _scale(self, scale: Callable[..., Any], outputs: Any) -> Any:
+        if isinstance(outputs, Tensor):
+            self._listener.imply_loss(outputs)
+        return scale(outputs)
+
+    def _step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self._stepped = False
+        result = step(optimizer, *args, **kwargs)
+        if not self._stepped and optimizer in self._run.optimizers:
+            self._listener.enter_update(optimizer)
+            self._listener.judge_update(optimizer, overflow=True)
+            self._listener.leave_update(optimizer)
+        return result
+
+
+class _Override:
+    """Stands in for one method of one object, and is left out of that object's copies and pickles."""
+
+    def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        self._original = functools.partial(getattr(type(owner), name), owner)
+        self._around = around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._original.func, *self._original.args)

@@ -1,0 +1,64 @@
+"""Judges an update before it runs: sure to stay finite, to be checked afterwards, or worth a copy first."""
+
+import enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from surefoot._tensors.marks import step_hook_count
+
+# With norms and settings inside these bounds, no term of SGD or Adam comes near float32's largest value.
+_LARGEST_NORM = 1e12
+_LARGEST_SETTING = 1e3
+_SMALLEST_EPS = 1e-15
+# float16 overflows on the square of 256, and rounds anything below half its smallest value to zero.
+_LARGEST_HALF_NORM = 256.0
+_SMALLEST_HALF_EPS = 2.0**-24
+
+_GUARD_HOOKS = 2
+
+
+class Risk(enum.IntEnum):
+    #: Finite inputs give finite results, so a healthy step needs no second sync or collective.
+    NONE = 0
+    #: The results are scanned.
+    UNKNOWN = 1
+    #: The parameters and state are copied first, and the results are scanned.
+    HIGH = 2
+
+
+def is_understood(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer's arithmetic is known, with nothing else hooked around it."""
+    return type(optimizer) in (SGD, Adam, AdamW) and step_hook_count(optimizer) == _GUARD_HOOKS
+
+
+def has_wild_settings(optimizer: Optimizer, *, half: bool) -> bool:
+    """Return whether a setting other than the rate could make the update non-finite."""
+    smallest_eps = _SMALLEST_HALF_EPS if half else _SMALLEST_EPS
+    for group in optimizer.param_groups:
+        eps, decay, momentum = group.get("eps"), group.get("weight_decay"), group.get("momentum")
+        if (
+            (_is_number(eps) and not eps >= smallest_eps)
+            or (_is_number(decay) and not abs(decay) <= _LARGEST_SETTING)
+            or not all(0 <= rate < 1 for rate in (momentum, *group.get("betas", ())) if _is_number(rate))
+        ):
+            return True
+    return False
+
+
+def assess(*, understood: bool, wild: bool, half: bool, rate: float, gradient: float, weights: float) -> Risk:
+    """Judge from the learning rate and the squared norms of the gradient and the weights. NaN is high risk."""
+    largest = _LARGEST_HALF_NORM if half else _LARGEST_NORM
+    if wild or not abs(rate) <= _LARGEST_SETTING or not gradient * max(rate * rate, 1) <= largest**2:
+        return Risk.HIGH
+    return Risk.NONE if understood and not half and weights <= _LARGEST_NORM**2 else Risk.UNKNOWN
+
+
+def any_half(parameters: list[Tensor]) -> bool:
+    return torch.float16 in {parameter.dtype for parameter in parameters}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float))
