@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from surefoot._tensors.dispatch import Call, is_dense
+from surefoot._tensors.graph import running_node
 
 
 class Along(NamedTuple):
@@ -52,8 +53,10 @@ _BY_DIM_NAMES = ("cat", "stack", "gather", "scatter", "scatter_add", "any", "all
 class SampleAxes:
     """Knows, for the tensors of one pass, which values belong to which of the batch's `size` samples."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, rival_size: int | None = None) -> None:
         self.size = size
+        #: The length of another axis that may be the samples', if it outlives this one.
+        self._rival_size = rival_size if rival_size != size else None
         #: Whether the pass has treated the supposed sample axis as time.
         self.looks_like_time = False
         self._tags: WeakKeyDictionary[torch.UntypedStorage, Tag] = WeakKeyDictionary()
@@ -112,7 +115,10 @@ class SampleAxes:
         if not tagged:
             return
         for output in outputs:
-            self.mark(output, self._carry(call, tagged, output))
+            tag = self._carry(call, tagged, output)
+            self.mark(output, tag)
+            if tag is MIXED and output.shape[:1] == (self._rival_size,):
+                self.looks_like_time |= running_node() is None
 
     def _carry(self, call: Call, tagged: list[tuple[Tensor, Along | int | Mixed]], output: Tensor) -> Tag:
         tags = [tag for _, tag in tagged]
@@ -120,7 +126,8 @@ class SampleAxes:
             if call.op.name == "stack" and tags == list(range(self.size)):
                 return Along(call.named.get("dim", 0) % output.dim(), 1)
             # Samples' losses are added up, but only the steps of a recurrence add up whole states.
-            self.looks_like_time |= call.op.is_pointwise and output.numel() > 1 and len(set(tags)) > 1
+            if call.op.is_pointwise and output.numel() > 1 and len(set(tags)) > 1:
+                self.looks_like_time |= running_node() is None
         carried = {_through(call, t, tag, output) if isinstance(tag, Along) else tag for t, tag in tagged}
         return carried.pop() if len(carried) == 1 else MIXED
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from surefoot._diagnosis.layouts import Layout, copy_batch, likely_layouts
+from surefoot._diagnosis.inference import Guess, infer_layout
+from surefoot._diagnosis.layouts import Layout, copy_batch
 from surefoot._diagnosis.sandbox import sandboxed
 from surefoot._diagnosis.search import OutOfReplays, Search, Verdict, replay_limit
 from surefoot._diagnosis.trace import Trace
@@ -44,12 +45,12 @@ def diagnose(
     optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
     _check_arguments(model, loss_fn, optimizers)
     step = _Step(model, loss_fn, optimizers)
-    layouts = likely_layouts(batch)
-    found, looks_like_time = step.run(lambda: copy_batch(batch), layouts[0])
+    guess = infer_layout(model, batch)
+    found, looks_like_time = step.run(lambda: copy_batch(batch), guess)
     if found is None or found.phase == "parameter" or step.is_sharded:
         return found
-    layout = layouts[1] if looks_like_time and len(layouts) > 1 else layouts[0]
-    again, _ = step.run(lambda: copy_batch(batch), layout)
+    layout = guess.rival if looks_like_time and guess.rival else guess.layout
+    again, _ = step.run(lambda: copy_batch(batch), Guess(layout))
     if again is None:
         seen = (found.hint or "").partition("\n")[0]
         return replace(found, samples=None, cause="transient", reproduced=False, hint=f"{seen}\n{_TRANSIENT}")
@@ -80,29 +81,36 @@ class _Step:
     model: nn.Module
     loss_fn: LossFunction
     optimizers: list[Optimizer]
+    draws_noise: bool = False
 
-    def run(self, make_batch: Callable[[], Any], layout: Layout) -> tuple[Diagnosis | None, bool]:
-        """Return the diagnosis of one traced run, and whether it treated the layout's axis as time."""
+    def run(self, make_batch: Callable[[], Any], guess: Guess) -> tuple[Diagnosis | None, bool]:
+        """Return the diagnosis of one traced run, and whether it treated the guessed sample axis as time."""
+        with sandboxed(self.model) as sandbox:
+            groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+            sandbox.set_gradients_aside([parameter for group in groups for parameter in group["params"]])
+            batch = make_batch()
+            with Trace(self.model, batch, guess=guess) as trace:
+                try:
+                    loss = self._loss(batch)
+                except (ValueError, RuntimeError) as error:
+                    trace.observe_error(error)
+                    if trace.finding is None:
+                        raise
+                else:
+                    trace.observe("loss", loss)
+                    if loss.requires_grad and (trace.finding is None or self.is_sharded):
+                        sandbox.backward(loss)
+            self.draws_noise |= sandbox.draws_noise
+            return trace.explain(self.optimizers), trace.looks_like_time
+
+    def _loss(self, batch: Any) -> Tensor:
         # Going through the wrapper would wait for the other ranks.
         model = self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
-        with sandboxed(self.model) as sandbox:
-            sandbox.set_gradients_aside(
-                [p for o in self.optimizers for g in o.param_groups for p in g["params"]]
-            )
-            batch = make_batch()
-            with Trace(self.model, batch, layout=layout) as trace:
-                loss = self.loss_fn(model, batch)
-                if not isinstance(loss, Tensor) or loss.numel() != 1:
-                    given = (
-                        f"a tensor of shape {tuple(loss.shape)}"
-                        if torch.is_tensor(loss)
-                        else type(loss).__name__
-                    )
-                    raise TypeError(f"loss_fn must return the loss as a tensor of one value, not {given}.")
-                trace.observe("loss", loss)
-                if loss.requires_grad and (trace.finding is None or self.is_sharded):
-                    sandbox.backward(loss)
-            return trace.explain(self.optimizers), trace.looks_like_time
+        loss = self.loss_fn(model, batch)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            given = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise TypeError(f"loss_fn must return the loss as a tensor of one value, not {given}.")
+        return loss
 
     @property
     def is_sharded(self) -> bool:
@@ -127,9 +135,13 @@ class _Trials:
 
     def search(self) -> Verdict:
         try:
-            return Search(self._layout.size, self._fails).run(self._fault.samples)
+            verdict = Search(self._layout.size, self._fails).run(self._fault.samples)
+            if verdict == Verdict() and self._step.draws_noise and not self._needs_full_batch:
+                self._needs_full_batch = True  # a sample that keeps its place keeps its dropout mask
+                verdict = Search(self._layout.size, self._fails).run(self._fault.samples)
         except OutOfReplays:
             return Verdict()
+        return verdict
 
     def _fails(self, samples: list[int]) -> bool | None:
         """Leave the other samples out, or where the step cannot do without them, fill their places."""
@@ -148,7 +160,7 @@ class _Trials:
         self._replays_left -= 1
         layout = self._layout._replace(size=len(samples))
         try:
-            found, _ = self._step.run(lambda: self._layout.select(self._batch, samples), layout)
+            found, _ = self._step.run(lambda: self._layout.select(self._batch, samples), Guess(layout))
         except Exception:  # the step cannot take a batch of this size
             return None
         return found is not None and _mistake(found) == _mistake(self._fault)

@@ -10,17 +10,13 @@ from torch import Tensor, nn
 from surefoot._diagnosis.axes import Along, SampleAxes, Tag
 from surefoot._diagnosis.facts import Facts
 from surefoot._diagnosis.layouts import Place
+from surefoot._diagnosis.masks import presume_mask
 from surefoot._diagnosis.origins import Kind, Origin, Trail
 from surefoot._diagnosis.stains import Stains, bad_elements
 from surefoot._tensors.dispatch import dense_parts
 from surefoot._tensors.scan import is_finite
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import join
-
-
-def _is_mask(tensor: Tensor) -> bool:
-    """Return whether a tensor that has bad values is an additive mask: zeros and -inf."""
-    return not tensor.is_complex() and bool(((tensor == 0) | (tensor == -math.inf)).all())
 
 
 def _origin(kind: Kind, name: str | None, tensor: Tensor) -> Origin:
@@ -54,8 +50,8 @@ class Given:
         for name, tensor in _other_state(model):
             for part in dense_parts(tensor):
                 if not is_finite(part):
-                    kind = Kind.DELIBERATE if _is_mask(part) else Kind.STATE
-                    self._stains.write(part, [(Trail(_origin(kind, name, part)), None)])
+                    trail = presume_mask(Trail(_origin(Kind.STATE, name, part)), part)
+                    self._stains.write(part, [(trail, None)])
         for name, parameter in model.named_parameters():
             for label, tensor in ((name, parameter), (f"{name}.grad", parameter.grad)):
                 for part in () if tensor is None else dense_parts(tensor):
@@ -85,7 +81,7 @@ class Given:
         """Return the trail of the batch's array or numbers that a new tensor was made from, if one fits."""
         bad = int(bad_elements(tensor).count_nonzero())
         for trail, tag in self._arrays:
-            facts = trail.origin.facts
+            facts = (trail.otherwise or trail.origin).facts
             if facts and (facts.bad, facts.total) == (bad, tensor.numel()):
                 self._axes.mark(tensor, tag)
                 return trail
@@ -100,5 +96,5 @@ class Given:
         return Trail(_origin(Kind.DELIBERATE if is_constant else Kind.STATE, None, tensor))
 
     def _input(self, path: str, tensor: Tensor, tag: Tag) -> Trail:
-        kind = Kind.DELIBERATE if _is_mask(tensor) else Kind.INPUT
-        return Trail(_origin(kind, path, tensor), samples=self._axes.samples_of(tag, bad_elements(tensor)))
+        samples = self._axes.samples_of(tag, bad_elements(tensor))
+        return presume_mask(Trail(_origin(Kind.INPUT, path, tensor), samples=samples), tensor)

@@ -12,8 +12,8 @@ from surefoot._records.diagnosis import Cause
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "remainder": "%", "floor_divide": "//"}
 _LEAK = (
-    "The loss never uses this value, but its gradient does: masking afterwards, as with torch.where, leaves "
-    "0 * {value} in the backward pass. Replace the unsafe inputs before the operation, or select by indexing."
+    "The loss stayed finite, but the backward pass still meets this value, and 0 * {value} is NaN: masking "
+    "afterwards, as with torch.where, does not help."
 )
 
 
@@ -33,7 +33,7 @@ def write_hint(origin: Origin, *, leaked: bool) -> tuple[str | None, Cause | Non
     else:
         seen, (cure, cause) = _computed(facts, site), find_cure(facts, site)
     if leaked:
-        cure = _LEAK.format(value=number(facts.result))
+        cure = f"{_LEAK.format(value=number(facts.result))} {cure or ''}".strip()
     return "\n".join(filter(None, (seen, cure))), cause
 
 
@@ -41,9 +41,7 @@ def _given(origin: Origin, facts: Facts) -> tuple[str, str, Cause]:
     status = f"{facts.output.status if facts.output else facts.bad} among its {facts.total:,} values"
     if origin.kind is Kind.INPUT:
         place = f"The batch's entry {origin.name}" if origin.name else "The batch"
-        cure = (
-            "Fill in or drop such values when loading the data. Multiplying by a mask does not remove them."
-        )
+        cure = "Fill in or drop such values when loading the data. Multiplying by a mask keeps them."
         return f"{place} arrived with {status}.", cure, "batch"
     if origin.name is None:
         seen = f"A tensor that is neither the batch's nor the model's had {status} before this step."
@@ -68,7 +66,7 @@ def _computed(facts: Facts, site: Site) -> str:
         seen = f"{op} computed {formula} = {result} {where}."
     else:
         operands = "; ".join(map(extent, facts.operands.values()))
-        seen = f"{op} gave {result} {where}" + (f", from {operands}." if operands else ".")
+        seen = f"{op} gave {result} {where}" + (f", given {operands}." if operands else ".")
     if line := site.handwritten:
         return f"At {Path(line.filename).name}:{line.lineno}, in {line.function}, {seen}"
     return f"In the derivative, {seen}" if site.is_derivative else seen

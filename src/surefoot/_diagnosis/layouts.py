@@ -10,9 +10,6 @@ from torch import Tensor, nn
 
 from surefoot._tensors import trees
 
-# A list this short whose arrays agree in length is more likely (inputs, targets) than a list of samples.
-_MAX_FIELDS = 3
-
 
 class Place(NamedTuple):
     """An entry of the batch, which has the samples along `axis`, or is part of one `sample`, or neither."""
@@ -33,7 +30,8 @@ def _children(node: Any) -> list[tuple[Any, Any]] | None:
     return pairs
 
 
-def _shape(leaf: Any) -> tuple[int, ...]:
+def shape_of(leaf: Any) -> tuple[int, ...]:
+    """Return the shape of a tensor or an array, and () for anything else."""
     is_array = isinstance(leaf, np.ndarray) or (isinstance(leaf, Tensor) and not leaf.is_nested)
     return tuple(leaf.shape) if is_array else ()
 
@@ -42,7 +40,7 @@ def _form(node: Any) -> object:
     """Return what the items of a list of samples have in common."""
     pairs = _children(node)
     if pairs is None:
-        return getattr(node, "dtype", type(node)), len(_shape(node))
+        return getattr(node, "dtype", type(node)), len(shape_of(node))
     if isinstance(node, list):
         return list
     return [(key, _form(child)) for key, child in pairs]
@@ -84,13 +82,22 @@ class Layout(NamedTuple):
         return trees.rebuild(node, [(key, self.select(child, samples)) for key, child in pairs])
 
     def _axis(self, leaf: Any) -> int | None:
-        shape = _shape(leaf)
+        shape = shape_of(leaf)
         return next((axis for axis in self.axes if shape[axis : axis + 1] == (self.size,)), None)
 
     def _splits(self, node: Any, pairs: list[tuple[Any, Any]]) -> bool:
         if len(pairs) != self.size or not _is_list(node, pairs):
             return False
-        return self.in_lists or not any(_shape(place.value) for place in UNSPLIT.places(node))
+        return self.in_lists or not any(shape_of(place.value) for place in UNSPLIT.places(node))
+
+
+def list_lengths(node: Any) -> Iterator[int]:
+    """Yield the length of each list in a batch whose items could be its samples."""
+    pairs = _children(node) or []
+    if pairs and _is_list(node, pairs):
+        yield len(pairs)
+    for _, child in pairs:
+        yield from list_lengths(child)
 
 
 #: The reading of a batch in which no samples can be told apart.
@@ -109,44 +116,3 @@ def _take(leaf: Any, axis: int | None, samples: Sequence[int]) -> Any:
         return leaf.take(samples, axis)
     taken = leaf.detach().index_select(axis, torch.tensor(samples, device=leaf.device))
     return taken.requires_grad_(leaf.requires_grad)
-
-
-def _list_lengths(node: Any) -> Iterator[int]:
-    pairs = _children(node) or []
-    if pairs and _is_list(node, pairs):
-        yield len(pairs)
-    for _, child in pairs:
-        yield from _list_lengths(child)
-
-
-def _coverage(layout: Layout, batch: Any) -> int:
-    """Count the entries that a layout splits; a list of numbers or names is one entry."""
-    places = list(layout.places(batch))
-    along = [(place.axis, _shape(place.value), place.value) for place in places if place.axis is not None]
-    # The second axis of a matrix of floats is its features, unless a longer sequence bears the layout out.
-    second = [len(shape) > 2 or "float" not in str(value.dtype) for axis, shape, value in along if axis == 1]
-    if second and not any(second):
-        return 0
-    listed = [bool(_shape(place.value)) for place in places if place.sample is not None]
-    # A square mask over time says nothing of where the samples are.
-    arrays = sum(shape != (layout.size,) * 2 for _, shape, _ in along) or bool(along)
-    return arrays + sum(listed) + listed.count(False) // layout.size
-
-
-def likely_layouts(batch: Any) -> list[Layout]:
-    """Return the layouts that account for the most entries, the most usual first."""
-    shapes = [_shape(place.value) for place in UNSPLIT.places(batch)]
-    lists = [Layout(size, (0,), in_lists=True) for size in _list_lengths(batch)]
-    candidates = [
-        *(layout for layout in lists if layout.size > _MAX_FIELDS),
-        *(Layout(shape[0], (0,), in_lists=False) for shape in shapes if shape),
-        *lists,
-        *(Layout(shape[1], (1, 0), in_lists=False) for shape in shapes if len(shape) > 1),
-        *(Layout(shape[0], (0, 1), in_lists=False) for shape in shapes if shape),
-    ]
-    coverage = {layout: _coverage(layout, batch) for layout in dict.fromkeys(candidates) if layout.size}
-    best = max(coverage.values(), default=0)
-    readings: dict[tuple[Any, ...], Layout] = {}
-    for layout in (layout for layout, count in coverage.items() if count == best > 0):
-        readings.setdefault(tuple((place.axis, place.sample) for place in layout.places(batch)), layout)
-    return list(readings.values()) or [UNSPLIT]

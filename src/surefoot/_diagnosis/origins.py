@@ -41,6 +41,13 @@ class Origin:
         """Equal for origins that are one and the same mistake, as in the turns of a loop."""
         return self.kind, self.site, self.name
 
+    @property
+    def is_own(self) -> bool:
+        """Whether this rank answers for it. What lies in a buffer that is yet to be filled is nobody's."""
+        if self.kind is Kind.COMPUTED:
+            return not (self.site and "empty" in self.site.op)
+        return self.kind < Kind.COMPUTED and self.name is not None
+
 
 class Step(NamedTuple):
     """An operation that gave `bad` bad values among `total`."""
@@ -61,6 +68,8 @@ class Trail:
     samples: frozenset[int] | None = None
     #: For a deliberate infinity, the first operation that used it as a number and not as a mask.
     misuse: Origin | None = None
+    #: For a -inf that came with the batch or the model, its origin if it proves to be no mask.
+    otherwise: Origin | None = None
 
     @property
     def precedence(self) -> tuple[Kind, int]:

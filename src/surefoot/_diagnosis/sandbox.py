@@ -23,6 +23,7 @@ class Sandbox:
         # Ids suffice: a storage that is older than the step cannot have the id of one made during it.
         self._free_to_write: set[int] = set()
         self._set_aside: set[int] = set()
+        self.draws_noise = False
 
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass, also for leaves outside the model, without touching any `.grad`."""
@@ -36,6 +37,7 @@ class Sandbox:
                 self._undo.enter_context(gradient_set_aside(leaf))
 
     def handle(self, call: Call) -> Any:
+        self.draws_noise |= call.op.is_random
         if (generator := call.named.get("generator")) is not None:
             self._undo.callback(generator.set_state, generator.get_state())
         for storage in _storages(call.written()):

@@ -45,7 +45,8 @@ class Search:
         spaced = self._all[:: math.ceil(len(self._all) / _PROBES)]
         if all(self._fails([sample]) for sample in spaced):
             return self._leave_one_out()
-        groups, rest = [], self._all
+        groups = [[sample] for sample in self._loners(self._all)]
+        rest = self._without([sample for (sample,) in groups])
         while self._fails(rest):
             if (group := self._culprits(rest)) is None:
                 return self._leave_one_out()._replace(is_everywhere=False)
@@ -66,6 +67,15 @@ class Search:
 
     def _without(self, samples: list[int]) -> list[int]:
         return sorted(set(self._all) - set(samples))
+
+    def _loners(self, pool: list[int]) -> list[int]:
+        """Return the samples that fail by themselves, by halving a pool that is taken to fail."""
+        if len(pool) == 1:
+            return pool if self._fails(pool) else []
+        left, right = pool[: len(pool) // 2], pool[len(pool) // 2 :]
+        if not self._fails(left):
+            return self._loners(right)
+        return self._loners(left) + (self._loners(right) if self._fails(right) else [])
 
     def _tipping_point(self, pool: list[int], fixed: list[int]) -> int:
         """Return the index of the sample with which the start of `pool`, beside `fixed`, begins to fail."""

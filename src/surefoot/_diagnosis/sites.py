@@ -5,6 +5,7 @@ import linecache
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -12,10 +13,11 @@ from types import FrameType
 from typing import Literal, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from surefoot._records import Location
 from surefoot._tensors import graph
+from surefoot._tensors.dispatch import Call, is_dense, tensors_in
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _TORCH = Path(torch.__file__).resolve().parent
@@ -76,6 +78,17 @@ def starts_backward() -> bool:
     """Return whether the running operation makes the first gradient for a call of `backward()`."""
     seed = next((frame for frame in frames() if frame.f_code is graph.SEED_CODE), None)
     return bool(seed and seed.f_back and seed.f_back.f_code is graph.BACKWARD_CODE)
+
+
+def rejected_arguments(error: Exception) -> list[tuple[str, Tensor]]:
+    """Return the tensors, each with its receiver, of the operation or distribution that raised an error."""
+    if not (stack := [frame for frame, _ in traceback.walk_tb(error.__traceback__)]):
+        return []
+    if Path(stack[-1].f_code.co_filename).parent.name == "distributions":
+        variables = stack[-1].f_locals
+        return [(type(variables.get("self")).__name__, t) for t in tensors_in(variables.get("value"))]
+    calls = [frame.f_locals["self"] for frame in stack if frame.f_code is Call.run.__code__]
+    return [(public_name(call.op.name), t) for call in calls[:1] for t in call.inputs() if is_dense(t)]
 
 
 def public_name(op: str) -> str:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surefoot._diagnosis.axes import SampleAxes
 from surefoot._diagnosis.findings import Finding, describe
-from surefoot._diagnosis.layouts import UNSPLIT, Layout, likely_layouts
+from surefoot._diagnosis.inference import SEQUENCE_LAYERS, Guess, infer_layout
 from surefoot._diagnosis.origins import Kind, Trail
-from surefoot._diagnosis.sites import starts_backward
+from surefoot._diagnosis.sites import rejected_arguments, starts_backward
 from surefoot._diagnosis.tracker import Tracker
 from surefoot._diagnosis.update import try_update
 from surefoot._records import Diagnosis
@@ -34,9 +35,10 @@ class Trace:
     its device.
     """
 
-    def __init__(self, model: nn.Module, batch: Any, *, layout: Layout | None = None) -> None:
-        self._model, self._batch, self._layout = model, batch, layout
-        self._tracker = Tracker(model, 0)
+    def __init__(self, model: nn.Module, batch: Any, *, guess: Guess | None = None) -> None:
+        self._model, self._batch, self._guess = model, batch, guess
+        self._tracker = Tracker(model, SampleAxes(0))
+
         self._undo: ExitStack | None = None
         self._finite_buffers: set[str] = set()
         self._has_loss = self._failed = False
@@ -62,7 +64,7 @@ class Trace:
             # Nodes are numbered by thread, so the backward pass must stay on this one to be matched.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             for module in self._model.modules():
-                if isinstance(module, (nn.RNNBase, nn.MultiheadAttention)):
+                if isinstance(module, SEQUENCE_LAYERS):
                     undo.enter_context(module.register_forward_pre_hook(self._check_sequence))
             undo.enter_context(Interceptor(self._handle))
             undo.callback(self._check_state)
@@ -80,6 +82,13 @@ class Trace:
             with self._contained(), unobserved(), torch.no_grad():
                 self._check_result("the loss" if name == "loss" else f"the metric {name}", value)
 
+    def observe_error(self, error: Exception) -> None:
+        """Take an error for the harm, if it was raised because an argument held NaN."""
+        with self._contained(), unobserved(), torch.no_grad():
+            for receiver, tensor in rejected_arguments(error):
+                if tensor.isnan().any():
+                    self._report("forward", f"an argument of {receiver}", tensor, self._tracker.blame(tensor))
+
     def explain(self, optimizers: Iterable[Optimizer] = ()) -> Diagnosis | None:
         """Return what the pass showed; None if it was healthy, or harmed only by another rank's values.
 
@@ -95,7 +104,7 @@ class Trace:
     @property
     def looks_like_time(self) -> bool:
         """Whether the pass treated the batch's supposed sample axis as time."""
-        return self._tracker.axes.looks_like_time and self._layout != UNSPLIT
+        return self._tracker.axes.looks_like_time
 
     @property
     def _is_looking(self) -> bool:
@@ -110,10 +119,11 @@ class Trace:
             logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
 
     def _take_stock(self) -> None:
-        self._layout = self._layout or likely_layouts(self._batch)[0]
-        self._tracker = Tracker(self._model, self._layout.size)
+        layout, rival, rival_fits_better = self._guess or infer_layout(self._model, self._batch)
+        axes = SampleAxes(layout.size, rival.size if rival and rival_fits_better else None)
+        self._tracker = Tracker(self._model, axes)
         self._tracker.given.note_model(self._model)
-        self._tracker.given.note_batch(self._layout.places(self._batch))
+        self._tracker.given.note_batch(layout.places(self._batch))
         self._finite_buffers = {name for name, buffer in self._model.named_buffers() if is_finite(buffer)}
 
     def _handle(self, call: Call) -> Any:

@@ -13,6 +13,7 @@ from surefoot._diagnosis.attribution import Attribution, Suspect
 from surefoot._diagnosis.axes import SampleAxes
 from surefoot._diagnosis.facts import gather_facts
 from surefoot._diagnosis.given import Given
+from surefoot._diagnosis.masks import carries_mask, judge_mask
 from surefoot._diagnosis.origins import Kind, Origin, Step, Trail
 from surefoot._diagnosis.proofs import surviving_samples
 from surefoot._diagnosis.sites import Site, Sites
@@ -24,28 +25,24 @@ from surefoot._tensors.scan import is_finite
 # operation, is taken to be the source of all that is bad there, which spares running a large model twice.
 _YOUNG_TRAIL, _YOUNG_TRAIL_IF_SMALL = 8, 256
 _SMALL_ELEMENTS = 1 << 15
-# These pass a mask on as a mask.
-_MASK_CARRIERS = {
-    *("add", "sub", "rsub", "mul", "div", "_log_softmax", "where", "masked_fill", "triu", "tril", "minimum"),
-    *("clone", "copy", "_to_copy", "cat", "stack", "repeat", "constant_pad_nd", "index_put", "scatter"),
-}
 
 
 class Tracker:
     """Keeps the stains and the sample axes up to date as operations run."""
 
-    def __init__(self, model: nn.Module, batch_size: int) -> None:
+    def __init__(self, model: nn.Module, axes: SampleAxes) -> None:
         self.sites = Sites(model)
-        self.axes = SampleAxes(batch_size)
+        self.axes = axes
         self.stains = Stains()
         self.given = Given(self.stains, self.axes)
         self._makers: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
         #: The last bad value that left torch through `.item()`, since it may come back as a number.
         self._escaped: tuple[str, Trail] | None = None
+        self._sent = Trail(Origin(Kind.REMOTE))
 
     def blame(self, tensor: Tensor) -> Trail | None:
         """Return the trail that is to blame for a tensor's bad values, or None if it has none."""
-        trails = [trail for part in dense_parts(tensor) for trail, _ in self._shares(part, part)]
+        trails = [judge_mask(t, "") for part in dense_parts(tensor) for t, _ in self._shares(part, part)]
         return min(trails, key=lambda trail: trail.precedence, default=None)
 
     def blame_number(self) -> Trail:
@@ -56,7 +53,8 @@ class Tracker:
         """Return, by id, copies of the operands that a call is about to overwrite."""
         self.sites.note_new_nodes(call.op.name)
         if call.op.is_collective:
-            self._receive(call, call.inputs())
+            self._sent = self._contribution(call)
+            self._receive(call.inputs())
         if call.op.is_view or call.op.is_collective or not (written := call.written()):
             return {}
         read = set(map(id, call.inputs()))
@@ -68,7 +66,7 @@ class Tracker:
             return
         outputs = call.outputs(result)
         if call.op.is_collective:  # its outputs may not have arrived yet
-            self._receive(call, outputs)
+            self._receive(outputs)
             return
         if (
             isinstance(result, float)
@@ -77,9 +75,7 @@ class Tracker:
         ):
             self._escaped = repr(result), trail
         self.axes.follow(call, outputs)
-        bad = [(i, part) for i, t in enumerate(outputs) for part in dense_parts(t) if not is_finite(part)]
-        if bad:
-            self._account(call, copies, bad)
+        self._account(call, copies, outputs)
         for output in filter(is_dense, outputs):
             self._makers[output.untyped_storage()] = call.op.name
 
@@ -99,23 +95,28 @@ class Tracker:
             for part in dense_parts(tensor):
                 values = copies.get(id(part), part)
                 for trail, elements in self._shares(part, values):
+                    trail = judge_mask(trail, call.op.name)
                     suspects.setdefault(trail.origin.identity, Suspect(trail)).add(values, trail, elements)
         return sorted(suspects.values(), key=lambda suspect: suspect.trail.precedence)
 
-    def _receive(self, call: Call, tensors: list[Tensor]) -> None:
-        """Put down what a collective delivers to other ranks, unless this rank sent bad values itself."""
-        sent = [suspect.trail for suspect in self._suspects(call, {})]
-        own = [trail for trail in sent if trail.origin.facts or trail.origin.name]
-        own = [trail for trail in own if not (trail.origin.facts and "empty" in trail.origin.facts.op)]
-        trail = own[0] if own else Trail(Origin(Kind.REMOTE))
-        for part in (part for tensor in tensors for part in dense_parts(tensor)):
-            self.stains.write(part, [(trail, None)])
+    def _contribution(self, call: Call) -> Trail:
+        """Return the trail of what a collective delivers: another rank's, unless this one sends bad values."""
+        trails = (suspect.trail for suspect in self._suspects(call, {}))
+        return next((trail for trail in trails if trail.origin.is_own), Trail(Origin(Kind.REMOTE)))
 
-    def _account(self, call: Call, copies: dict[int, Tensor], bad: list[tuple[int, Tensor]]) -> None:
+    def _receive(self, tensors: list[Tensor]) -> None:
+        for part in (part for tensor in tensors for part in dense_parts(tensor)):
+            self.stains.write(part, [(self._sent, None)])
+
+    def _account(self, call: Call, copies: dict[int, Tensor], outputs: list[Tensor]) -> None:
+        bad = [(i, part) for i, t in enumerate(outputs) for part in dense_parts(t) if not is_finite(part)]
+        if not bad:
+            return
         suspects = self._suspects(call, copies)
         as_called = call.replace(lambda tensor: copies.get(id(tensor), tensor)) if copies else call
-        is_small = all(t.numel() <= _SMALL_ELEMENTS for t in call.inputs() + [output for _, output in bad])
-        is_examined = not suspects or _needs_experiment(call, suspects, is_small)
+        is_small = all(t.numel() <= _SMALL_ELEMENTS for t in call.inputs() + outputs)
+        can_rehearse = call.is_repeatable and all(map(_can_heal, call.inputs() + outputs))
+        is_examined = not suspects or (can_rehearse and _needs_experiment(suspects, is_small))
         site = self.sites.current(call.op.name)
         attribution = Attribution(as_called, suspects)
         stained = []
@@ -137,11 +138,9 @@ class Tracker:
         step = None if counted is None else Step(site, int(counted.count_nonzero()), output.numel())
         if trail.samples and len(trail.samples) > 1:
             own = bad_elements(output) if counted is None else counted
-            trail = replace(
-                trail, samples=surviving_samples(self.axes, trail.samples, call, index, output, own)
-            )
+            trail = replace(trail, samples=surviving_samples(self.axes, trail, call, index, output, own))
         is_mask = trail.origin.kind is Kind.DELIBERATE and trail.misuse is None
-        if is_mask and trail.origin.site is not site and call.op.name not in _MASK_CARRIERS:
+        if is_mask and trail.origin.site is not site and not carries_mask(call.op.name):
             own = bad_elements(output) if counted is None else counted
             misuse = Origin(Kind.COMPUTED, site, facts=gather_facts(call, output, own, {}, False))
             trail = replace(trail, misuse=misuse)
@@ -178,11 +177,11 @@ class Tracker:
         return {name: self._makers.get(tensor.untyped_storage(), "") for name, tensor in operands.items()}
 
 
-def _needs_experiment(call: Call, suspects: list[Suspect], is_small: bool) -> bool:
-    if not call.is_repeatable or not all(
-        is_dense(t) and t.dtype.itemsize > 1 or not t.is_floating_point() for t in call.inputs()
-    ):
-        return False
+def _can_heal(tensor: Tensor) -> bool:
+    return is_dense(tensor) and not (tensor.is_floating_point() and tensor.dtype.itemsize == 1)
+
+
+def _needs_experiment(suspects: list[Suspect], is_small: bool) -> bool:
     trail = suspects[0].trail
     is_young = trail.length <= (_YOUNG_TRAIL_IF_SMALL if is_small else _YOUNG_TRAIL)
     return len(suspects) > 1 or is_young or trail.origin.kind is Kind.DELIBERATE

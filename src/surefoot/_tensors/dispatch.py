@@ -47,7 +47,7 @@ def _describe(function: Any) -> Operator:
     unread = [argument.name for argument in schema.arguments if argument.is_out]
     if "batch_norm" in name and "backward" not in name:
         written += [statistic for statistic in _STATISTICS if statistic in set(arguments) - set(written)]
-    if (written and name in _BLIND) or name.endswith("_like") or name.startswith("new_"):
+    if (written and name in _BLIND) or name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
         unread.append("self")
     reshapes = name == "_unsafe_view" or torch.Tag.inplace_view in function.tags
     return Operator(

@@ -15,7 +15,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Linear(6, 1)
     level = torch.rand(8) * 0.5 + 1.25

@@ -13,7 +13,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
     model[1].running_var[2] = float("nan")

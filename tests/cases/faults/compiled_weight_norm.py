@@ -22,7 +22,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = torch.compile(Net(), backend="aot_eager")
     counts = torch.rand(8, 6)

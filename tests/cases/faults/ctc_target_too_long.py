@@ -9,14 +9,12 @@ EXPECTED = {"phase": "forward", "op": ["ctc_loss"], "samples": [3]}
 
 def loss_fn(model, batch):
     log_probs = model(batch["audio"]).log_softmax(-1).transpose(0, 1)
-    losses = F.ctc_loss(
-        log_probs, batch["text"], batch["frames"], batch["symbols"], reduction="none"
-    )  # culprit
+    lengths = batch["frames"], batch["symbols"]
+    losses = F.ctc_loss(log_probs, batch["text"], *lengths, reduction="none")  # culprit
     return (losses / batch["symbols"]).mean()
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, 7))
     frames = torch.full((8,), 12)

@@ -21,7 +21,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Linear(6, 2)
     batch = Frames([f"{i}.png" for i in range(8)], torch.randn(8, 6), torch.rand(8, 2))

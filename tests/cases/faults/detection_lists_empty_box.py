@@ -9,7 +9,7 @@ EXPECTED = {"phase": "forward", "op": ["log"], "samples": [3]}
 
 def loss_fn(model, batch):
     losses = []
-    for image, target in zip(*batch):
+    for image, target in zip(*batch, strict=False):
         sizes = target["boxes"][:, 2:] - target["boxes"][:, :2]
         wanted = sizes.log()  # culprit
         losses.append(F.mse_loss(model(image.mean((1, 2))).expand_as(wanted), wanted))
@@ -17,7 +17,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Linear(3, 2)
     images = [torch.rand(3, 5 + i, 6) for i in range(8)]

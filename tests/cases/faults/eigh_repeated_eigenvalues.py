@@ -17,7 +17,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Linear(3, 3, bias=False)
     points = torch.randn(8, 10, 3)

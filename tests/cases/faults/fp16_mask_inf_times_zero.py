@@ -27,7 +27,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = Pool().half()
     keep = torch.arange(5) < torch.randint(1, 6, (8, 1))

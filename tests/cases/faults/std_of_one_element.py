@@ -11,7 +11,7 @@ EXPECTED = {"phase": "forward", "op": ["std"], "samples": [7]}
 def loss_fn(model, batch):
     log_probs = F.logsigmoid(model(batch["obs"]).squeeze(-1))
     terms = []
-    for log_prob, returns, steps in zip(log_probs, batch["returns"], batch["steps"].tolist()):
+    for log_prob, returns, steps in zip(log_probs, batch["returns"], batch["steps"].tolist(), strict=False):
         centred = returns[:steps] - returns[:steps].mean()
         spread = centred.std()  # culprit
         terms.append(-(log_prob[:steps] * centred / (spread + 1e-8)).mean())
@@ -19,7 +19,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
     steps = torch.tensor([6, 4, 5, 3, 6, 2, 4, 1, 5])

@@ -1,4 +1,4 @@
-"""Two targets are stacked into one tensor. The NaN in the first is masked out; the one in the second is not."""
+"""Two targets share one tensor. The NaN in the first is masked out; the one in the second is not."""
 
 import torch
 from torch import nn
@@ -16,7 +16,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Linear(6, 2)
     views, variance = torch.full((8,), 10.0), torch.rand(8)

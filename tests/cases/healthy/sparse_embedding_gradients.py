@@ -12,7 +12,6 @@ def loss_fn(model, batch):
 
 
 def build():
-    """Return (model, optimizer, batch, loss_fn); loss_fn(model, batch) gives the scalar loss."""
     torch.manual_seed(0)
     model = nn.Embedding(100, 4, sparse=True)
     optimizer = torch.optim.SparseAdam(model.parameters(), lr=0.01)

@@ -1,0 +1,61 @@
+"""Infers a batch's layout from its shapes. Shapes cannot tell time from samples, so a trace has the last word."""
+
+import math
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from surefoot._diagnosis.layouts import UNSPLIT, Layout, Place, list_lengths, shape_of
+
+#: These say which axis of their input has the samples.
+SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)
+# A lone list this short is more likely (inputs, targets) than a list of samples.
+_MAX_FIELDS = 3
+
+
+class Guess(NamedTuple):
+    """The likeliest layout, and the one to take if the step treats the first one's axis as time."""
+
+    layout: Layout
+    rival: Layout | None = None
+    #: Whether the rival accounts for more entries, as for labels beside a time-first input.
+    rival_fits_better: bool = False
+
+
+def infer_layout(model: nn.Module, batch: Any) -> Guess:
+    """Return the layout that accounts for most of the batch, with samples first unless there is a reason."""
+    shapes = [shape for place in UNSPLIT.places(batch) if (shape := shape_of(place.value))]
+    leading = [Layout(shape[0], (0,), in_lists=False) for shape in shapes]
+    listed = [Layout(size, (0,), in_lists=True) for size in list_lengths(batch)]
+    second = [Layout(shape[1], (1, 0), in_lists=False) for shape in shapes if len(shape) > 1]
+    usual, time_first = _best(leading + listed, batch), _best(second, batch)
+    gain = _fit(time_first, batch)[0] - _fit(usual, batch)[0]
+    if gain < 0 or usual.in_lists or time_first == UNSPLIT:
+        return Guess(usual)
+    # The second axis of a matrix of floats is its features, unless the step shows otherwise.
+    if not any(map(_is_sequence, time_first.places(batch))):
+        return Guess(usual, time_first)
+    layers = [module for module in model.modules() if isinstance(module, SEQUENCE_LAYERS)]
+    if (gain and time_first.size == usual.size) or (layers and not layers[0].batch_first):
+        return Guess(time_first, usual)
+    return Guess(usual, time_first, rival_fits_better=gain > 0)
+
+
+def _is_sequence(place: Place) -> bool:
+    return place.axis == 1 and (place.value.ndim > 2 or "float" not in str(place.value.dtype))
+
+
+def _best(layouts: list[Layout], batch: Any) -> Layout:
+    possible = (layout for layout in dict.fromkeys(layouts) if layout.size)
+    return max(possible, key=lambda layout: _fit(layout, batch), default=UNSPLIT)
+
+
+def _fit(layout: Layout, batch: Any) -> tuple[int, bool, int]:
+    """Rank a layout by the axes of the entries that it splits, then by its lists, then by their values."""
+    places = [place for place in layout.places(batch) if (place.axis, place.sample) != (None, None)]
+    shapes = [shape_of(place.value) for place in places]
+    # A list of names counts as one entry, and a square mask over time says little of the samples.
+    axes = sum(1 if shape == (layout.size,) * 2 else len(shape) for shape in shapes)
+    axes += shapes.count(()) // max(layout.size, 1)
+    is_borne_out = layout.size > _MAX_FIELDS or len(places) > layout.size
+    return axes, layout.in_lists and is_borne_out, sum(map(math.prod, shapes))
