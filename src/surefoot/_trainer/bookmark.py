@@ -14,7 +14,7 @@ class Bookmark:
     """Counts steps and batches. An epoch resumes by drawing its finished batches again, as before."""
 
     def __init__(self) -> None:
-        #: Optimizer steps made or skipped over all epochs, and batches finished in the current one.
+        #: Optimizer steps begun over all epochs, and batches finished in the current one.
         self.steps = self.batches = 0
         self._generators: list[torch.Generator] = []
         self._at_epoch_start: dict[str, Any] | None = None

@@ -13,19 +13,18 @@ T = TypeVar("T")
 
 
 class Guarding:
-    """Gives each run a new guard, with the state of the last. Without options (None) there is no guard."""
+    """Gives each run a new guard, with the state of the last. With `options` of None there is no guard."""
 
     def __init__(self, state: State, options: dict[str, Any] | None) -> None:
         self._state, self._options = state, options
-        self._saved: dict[str, Any] | None = None
-        self._earlier: list[Incident] = []
+        self._latest: Guard | None = None
         with self.attached():  # so that the guard refuses bad options now, and not in `fit`
             pass
 
     @property
     def incidents(self) -> list[Incident]:
         """The incidents of every run so far."""
-        return [*self._earlier, *(self._state.guard.incidents if self._state.guard else ())]
+        return self._latest.incidents if self._latest else []
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -34,16 +33,14 @@ class Guarding:
         if self._options is None:
             yield
             return
-        with Guard(
-            state.model, state.optimizer, scheduler=state.scheduler, scaler=state.scaler, **self._options
-        ) as guard:
-            if self._saved is not None:
-                guard.load_state_dict(self._saved)
-            state.guard = guard
+        options = {"scheduler": state.scheduler, "scaler": state.scaler, **self._options}
+        with Guard(state.model, state.optimizer, **options) as guard:
+            if self._latest:
+                guard.load_state_dict(self._latest.state_dict())
+            state.guard = self._latest = guard
             try:
                 yield
             finally:
-                self._saved, self._earlier = guard.state_dict(), self.incidents
                 state.guard = None
 
     def watch(self, items: Iterator[T]) -> Iterator[T]:
@@ -52,13 +49,14 @@ class Guarding:
         try:
             yield from items if state.guard is None else state.guard.watch(items)
         except TrainingDiverged:
-            if not (state.stop_training and state.skipped):
+            if not (state.stop_training and state.guard and state.guard.skipped):
                 raise
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the guard's state."""
-        return self._state.guard.state_dict() if self._state.guard else self._saved
+        return self._latest.state_dict() if self._latest else None
 
     def load_state_dict(self, saved: dict[str, Any] | None) -> None:
-        """Keep a state for the next run's guard."""
-        self._saved = saved
+        """Take back a state, if both this run and the saved one are guarded."""
+        if self._latest and saved:
+            self._latest.load_state_dict(saved)

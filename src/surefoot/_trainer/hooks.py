@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from surefoot._tensors.marks import write_counts
 from surefoot._tensors.trees import leaves
-from surefoot._tensors.versions import version
 from surefoot.callbacks import Callback, State
 from surefoot.callbacks._callback import HOOKS
 from surefoot.callbacks._decorated import Decorated, firings, restore_firings
@@ -118,5 +118,5 @@ def _step_values(state: State, hook: str) -> list[Any]:
     return values
 
 
-def _marks(values: list[Any]) -> list[tuple[int, int]]:
-    return [(id(value), version(value)) for value in values]
+def _marks(values: list[Any]) -> list[int]:
+    return [*map(id, values), *write_counts(value for value in values if isinstance(value, Tensor))]

@@ -88,6 +88,7 @@ class Loop:
         while not state.stop_training and (loaded := list(islice(batches, self.accumulate))):
             self.window = range(bookmark.batches, bookmark.batches + len(loaded))
             state.step, state.skipped = bookmark.steps, False
+            bookmark.steps += 1
             for batch in loaded:
                 yield to_device(batch, state.device)
 
@@ -99,7 +100,6 @@ class Loop:
         if closes_window:
             # A bad loss goes to the guard even if a callback vetoed it, to be undone, explained and recorded.
             step.update(withhold=state.skipped and not (state.guard and meter.holds_bad_loss()))
-            self.bookmark.steps += 1
         meter.record()
         if closes_window:
             meter.close_window(keep=not state.skipped)

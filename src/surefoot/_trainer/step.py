@@ -79,6 +79,7 @@ class Step:
         """Clip, then step the optimizer and the scheduler, and leave in `skipped` whether that was vetoed."""
         state = self._state
         if withhold:
+            state.optimizer.zero_grad()  # or the guard would take the step to be still accumulating
             if state.scaler is not None:
                 state.scaler.update()
             return

@@ -31,15 +31,17 @@ class TerminateOnNaN(Callback):
         self._watches_loss = self.monitor in ("loss", "running_loss")
         self._names: set[str] = set()
         self._buffers: SavedBuffers | None = None
+        self._saved_step: int | None = None
 
     def on_start(self, state: State) -> None:
-        self.reason = None
+        self.reason = self._saved_step = None
         if self._watches_loss and state.guard is None:  # a guard puts the buffers back itself
             self._buffers = SavedBuffers([state.model])
 
     def on_sample(self, state: State) -> None:
-        if self._buffers is not None and self.reason is None:
+        if self._buffers is not None and state.step != self._saved_step:  # once for a whole window
             self._buffers.save()
+            self._saved_step = state.step
 
     def on_backward(self, state: State) -> None:
         # Not in on_criterion, where a later callback may still add to the loss.
