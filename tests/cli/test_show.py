@@ -46,11 +46,11 @@ def test_one_incident_gets_its_spread_and_its_bad_tensors_first(capsys):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_names_and_source_stay_text(count, capsys):
-    save(*(explained(text="[bold]:smile:[/red]\x1b[2J\x9b\r\udc80") for _ in range(count)))
+    save(*(explained(text="[bold]:smile:[/red]\x1b[2J\x9b\x08\udc80") for _ in range(count)))
     assert main(["show", "incidents"]) == 0
     out = capsys.readouterr().out
     assert out.replace("\n", "").isprintable()
-    assert out.count("[bold]") == out.count(r"[bold]:smile:[/red]\x1b[2J\x9b\r\udc80") > 0
+    assert out.count("[bold]") == out.count(r"[bold]:smile:[/red]\x1b[2J\x9b\x08\udc80") > 0
 
 
 def test_a_damaged_incident_hides_no_other(capsys):

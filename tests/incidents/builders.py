@@ -17,7 +17,7 @@ def incident(step=0, kind="fault", action=None, **fields):
 
 def scene(batch=None, model=None, optimizers=()):
     batch = torch.ones(4, 3) if batch is None else batch
-    model = model or nn.Linear(3, 2)
+    model = nn.Linear(3, 2) if model is None else model
     return Scene(batch, RandomState.capture(), model, optimizers)
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from surefoot import Diagnosis, IncidentError, diagnose, load_incidents
+from surefoot import Diagnosis, Guard, IncidentError, diagnose, load_incidents
 from surefoot._incidents import IncidentStore
 from tests.incidents.builders import incident, scene
 
@@ -140,6 +140,21 @@ def test_wrappers_make_no_difference(wrapper, wrapped_when, process_group):
     found = save(torch.rand(8, 3), model).replay(build("replayed"), loss_fn)
     assert found.phase == "parameter"
     assert found.tensor.endswith("linear.weight")
+
+
+@pytest.mark.parametrize("key", [0, "generator"])
+def test_a_list_or_dict_of_models_reaches_the_loss_as_it_was_given(key):
+    def build():
+        return [Net(), Net()] if key == 0 else {"generator": Net(), "critic": Net()}
+
+    def first_loss(models, batch):
+        assert type(models) in (list, dict)
+        return loss_fn(models[key], batch)
+
+    models = build()
+    with Guard(models, torch.optim.SGD(models[key].parameters()), on_fault="skip") as guard:
+        guard.step(bad_batch(), first_loss)
+    assert guard.incidents[0].replay(build(), first_loss).samples == [5]
 
 
 def test_tied_weights_are_stored_once_and_stay_tied():

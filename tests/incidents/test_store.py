@@ -164,7 +164,7 @@ def test_a_record_over_the_limit_is_a_warning(caplog):
     saved = incident()
     IncidentStore("incidents", max_bytes=10).save(saved)
     assert saved.directory is None
-    assert "over max_bytes=10" in caplog.text
+    assert "over the limit of 10" in caplog.text
 
 
 @pytest.mark.parametrize("save_batch", [True, False])

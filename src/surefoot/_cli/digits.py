@@ -1,6 +1,6 @@
 """The demo's training run: a small network on handwritten digits, a few of them blank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +11,10 @@ from surefoot._extras import needs_extra
 with needs_extra("demo"):
     from sklearn.datasets import load_digits
 
+Batch = tuple[Tensor, Tensor]
+
 BLANK_SCANS = 3
-EPOCHS = 12
+_EPOCHS = 12
 _BATCH_SIZE = 16
 _TEST_SCANS = 357
 
@@ -25,8 +27,8 @@ class Standardize(nn.Module):
         return x / x.std(dim=1, keepdim=True)
 
 
-class Run:
-    """The data, the model and its optimizer. Every run starts from the same seed."""
+class Training:
+    """The data, the model and its optimizer. Each one starts from the same seed."""
 
     def __init__(self) -> None:
         torch.manual_seed(0)
@@ -40,18 +42,31 @@ class Run:
         self.model.add_module("mlp", nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-3)
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self) -> Iterator[Batch]:
         """Yield the batches of every epoch."""
         shuffler = torch.Generator().manual_seed(0)
-        for _ in range(EPOCHS):
+        for _ in range(_EPOCHS):
             order = self.train_set[torch.randperm(len(self.train_set), generator=shuffler)]
             for rows in order.split(_BATCH_SIZE):
                 yield self.scans[rows], self.labels[rows]
 
-    def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the loss on one batch."""
         scans, labels = batch
         return cross_entropy(model(scans), labels)
+
+    def fit(self, batches: Iterable[Batch], observe: Callable[[Tensor], None] | None = None) -> list[float]:
+        """Run an ordinary training loop, and return the loss of each iteration."""
+        losses = []
+        for batch in batches:
+            self.optimizer.zero_grad()
+            loss = self.loss(self.model, batch)
+            if observe:
+                observe(loss)
+            loss.backward()
+            self.optimizer.step()
+            losses.append(loss.item())
+        return losses
 
     def accuracy(self) -> float:
         """Return the share of the held-out scans that the model reads correctly."""

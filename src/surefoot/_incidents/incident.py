@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from surefoot._records import Diagnosis, Reading
+from surefoot._records.paths import short_path
 from surefoot._records.text import printable
 
 if TYPE_CHECKING:
-    from torch import nn, optim
+    from torch import optim
+
+    from surefoot._tensors.unwrapped import Models
 
 Kind = Literal["fault", "divergence", "spike"]
 Action = Literal["skip", "rollback", "stop", "warn", "record"]
@@ -40,7 +43,7 @@ class Incident:
 
     def replay(
         self,
-        model: "nn.Module",
+        model: "Models",
         loss_fn: Callable[[Any, Any], Any],
         *,
         optimizer: "optim.Optimizer | None" = None,
@@ -59,12 +62,12 @@ class Incident:
     def __str__(self) -> str:
         details = [str(self.diagnosis)] if self.diagnosis else []
         if self.directory:
-            details.append(f"Saved to {_shortened(self.directory)}")
+            details.append(f"Saved to {short_path(self.directory)}")
         return printable("\n".join([self.message, *(textwrap.indent(text, "  ") for text in details)]))
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>"
-
-
-def _shortened(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        headline = f"<p><strong>{html.escape(printable(self.message))}</strong></p>"
+        place = (
+            f"<p>Saved to {html.escape(printable(short_path(self.directory)))}</p>" if self.directory else ""
+        )
+        return f"<div>{headline}{self.diagnosis._repr_html_() if self.diagnosis else ''}{place}</div>"

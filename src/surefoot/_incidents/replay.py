@@ -18,19 +18,28 @@ from surefoot._incidents.incident import Incident
 from surefoot._incidents.layout import BATCH, OPTIMIZERS, SETUP, WEIGHTS
 from surefoot._records import Diagnosis
 from surefoot._tensors.randomness import RandomState
-from surefoot._tensors.unwrapped import buffers_by_name, is_ordinary, modules_by_name, parameters_by_name
+from surefoot._tensors.trees import map_tensors
+from surefoot._tensors.unwrapped import (
+    Models,
+    as_module,
+    buffers_by_name,
+    is_ordinary,
+    modules_by_name,
+    parameters_by_name,
+)
 
 logger = logging.getLogger("surefoot")
 
 
 def replay(
     incident: Incident,
-    model: nn.Module,
+    given: Models,
     loss_fn: Callable[[Any, Any], Any],
     optimizer: optim.Optimizer | None,
     batch: Any,
 ) -> Diagnosis | None:
     """Do what `Incident.replay` describes."""
+    model = as_module(given)
     in_update = incident.diagnosis is not None and incident.diagnosis.phase == "optimizer"
     if in_update and optimizer is None:
         raise IncidentError(
@@ -56,7 +65,7 @@ def replay(
             logger.warning("%s has no optimizer state, so the replay uses the optimizer as it is.", folder)
         undo.callback(RandomState.capture().restore)
         RandomState.from_tensors(setup["random"]).restore()
-        return diagnose(model, batch, loss_fn, optimizer=optimizer)
+        return diagnose(model, batch, lambda _, data: loss_fn(given, data), optimizer=optimizer)
 
 
 def _replayable_folder(incident: Incident, *, needs_batch: bool) -> Path:
@@ -141,10 +150,15 @@ def _lend_optimizer_state(
             f"Cannot replay {folder}: it was saved from a different optimizer. The run had {known} of the "
             f"model's parameters, and this is {kind} over {len(updated)}."
         )
-    state = {parameters[name]: values for name, values in match["state"].items()}
+    state = {parameters[name]: _beside(parameters[name], values) for name, values in match["state"].items()}
     _lend(undo, optimizer, "state", defaultdict(dict, state))
     groups = []
     for group in optimizer.param_groups:
         rates = (match["lr"][names[p]] for p in group["params"] if p in names)
         groups.append({**group, "lr": next(rates, group.get("lr"))})
     _lend(undo, optimizer, "param_groups", groups)
+
+
+def _beside(parameter: torch.Tensor, state: Any) -> Any:
+    """Move state to its parameter's device, except for a step count that the optimizer kept on the CPU."""
+    return map_tensors(lambda t: t if t.is_cpu and t.dim() == 0 else t.to(parameter.device), state)

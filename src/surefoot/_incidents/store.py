@@ -66,7 +66,7 @@ class IncidentStore:
     def _add(self, incident: Incident, scene: Scene | None) -> None:
         record = self._record(incident)
         if len(record) > self._max_bytes:
-            raise ValueError(f"its record of {len(record):,} bytes is over max_bytes={self._max_bytes:,}")
+            raise ValueError(f"its record of {len(record):,} bytes is over the limit of {self._max_bytes:,}")
         archives = {} if scene is None else self._pack(incident, scene)
         sizes = {RECORD: len(record)} | {name: archive.nbytes for name, archive in archives.items()}
         entry = Entry(incident, record, sizes)

@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from surefoot._incidents import Incident
+from surefoot._records.paths import short_path
 from surefoot._records.text import printable
 from surefoot._report import tables
 from surefoot._report.plots import plot_history
@@ -22,7 +23,11 @@ def render_page(incidents: Sequence[Incident], *, title: str, errors: Sequence[E
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"base64": lambda data: base64.b64encode(data).decode(), "dedent": _dedent}
+    environment.filters |= {
+        "base64": lambda data: base64.b64encode(data).decode(),
+        "dedent": _dedent,
+        "short_path": short_path,
+    }
     plots = [plot_history(incident, incidents[:index]) for index, incident in enumerate(incidents)]
     template = environment.get_template("page.html")
     return template.render(title=title, incidents=incidents, errors=errors, plots=plots, tables=tables)

@@ -47,7 +47,7 @@ def plot_history(incident: Incident, earlier: Sequence[Incident] = ()) -> bytes 
         return None
     with matplotlib.style.context(["default", _STYLE]):
         figure = Figure(figsize=(10.5, 2.5))
-        figure.subplots_adjust(left=0.055, right=0.99, bottom=0.26, top=0.89, wspace=0.22)
+        figure.subplots_adjust(left=0.055, right=0.99, bottom=0.26, top=0.89, wspace=0.27)
         legend: dict[str, Artist] = {}
         for axes, name in zip(figure.subplots(1, len(fields), squeeze=False)[0], fields, strict=True):
             _draw_curve(axes, incident, name)
@@ -63,8 +63,9 @@ def _draw_curve(axes: Axes, incident: Incident, name: str) -> None:
     seen = [(r.step, value) for r in incident.history if (value := getattr(r, name)) is not None]
     steps = [step for step, _ in seen]
     values = [value if abs(value) < _LARGEST else math.nan for _, value in seen]
-    # A line needs two finite neighbours, so a short history gets dots as well.
-    axes.plot(steps, values, color=_BLUE, linewidth=1.2, marker="." if len(steps) <= 40 else "")
+    # Dots show what a line cannot: a value with no finite neighbour, and the height of a last, upright jump.
+    dotted = None if len(steps) <= 40 else [-1]
+    axes.plot(steps, values, ".-", color=_BLUE, linewidth=1.2, markevery=dotted, zorder=3)
     if bad := [step for step, value in zip(steps, values, strict=True) if math.isnan(value)]:
         top = axes.get_xaxis_transform()
         axes.plot(bad, [0.96] * len(bad), "x", color=_RED, transform=top, label="not finite")
@@ -72,12 +73,12 @@ def _draw_curve(axes: Axes, incident: Incident, name: str) -> None:
     if finite and min(finite) > 0 and max(finite) > 100 * min(finite):
         axes.set_yscale("log")
     axes.set(title=_TITLES[name], xlabel="step")
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
 def _draw_events(axes: Axes, incident: Incident, earlier: Sequence[Incident]) -> None:
     axes.axvline(incident.step, color=_RED, linewidth=0.9, label=f"{incident.kind} at step {incident.step}")
-    if incident.onset is not None:
+    if incident.onset is not None and incident.onset < incident.step:
         label = f"began at step {incident.onset}"
         axes.axvline(incident.onset, color=_AMBER, linewidth=1, linestyle="--", label=label)
     if incident.restored_step is not None:

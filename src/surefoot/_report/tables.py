@@ -16,6 +16,7 @@ _ACTIONS = {
     "record": "recorded",
 }
 _CAUSES = {"batch": "this batch", "model": "the model's state", "transient": "did not happen again"}
+_UNEXPLAINED = {True: "not known", False: "not reproduced", None: "not replayed"}
 
 
 class Table(NamedTuple):
@@ -59,10 +60,16 @@ def facts(incident: Incident) -> dict[str, str]:
     return {label: str(value) for label, value in known.items() if value not in (None, "")}
 
 
-def spread(diagnosis: Diagnosis) -> Table:
+def spread(diagnosis: Diagnosis, *, with_source: bool = True) -> Table:
     """The operations that carried the bad value from its origin to the harm."""
     rows = [
-        (hop.op, hop.phase, f"{hop.bad:,} of {hop.total:,}", hop.module or "", *_line(hop.location))
+        (
+            hop.op,
+            hop.phase,
+            f"{hop.bad:,} of {hop.total:,}",
+            hop.module or "",
+            *_line(hop.location, with_source),
+        )
         for hop in diagnosis.spread
     ]
     return _table(("Operation", "Phase", "Bad values", "Module", "Line", "Source"), rows)
@@ -98,7 +105,7 @@ def _origin(incident: Incident) -> str:
         return diagnosis.tensor
     if diagnosis.filename:
         return f"{diagnosis.op or 'code'} at {PurePath(diagnosis.filename).name}:{diagnosis.lineno}"
-    return diagnosis.op or ("not reproduced" if diagnosis.reproduced is False else "not known")
+    return diagnosis.op or _UNEXPLAINED[diagnosis.reproduced]
 
 
 def _samples(diagnosis: Diagnosis | None, limit: int) -> str:
@@ -107,10 +114,10 @@ def _samples(diagnosis: Diagnosis | None, limit: int) -> str:
     return ", ".join(map(str, samples[:limit])) + more
 
 
-def _line(location: Location | None) -> tuple[str, str]:
+def _line(location: Location | None, with_source: bool) -> tuple[str, str]:
     if location is None:
         return "", ""
-    return f"{PurePath(location.filename).name}:{location.lineno}", location.source.strip()
+    return f"{PurePath(location.filename).name}:{location.lineno}", location.source if with_source else ""
 
 
 def _number(value: float | None) -> str:

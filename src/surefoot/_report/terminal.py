@@ -30,7 +30,7 @@ def print_incidents(console: Console, incidents: Sequence[Incident]) -> None:
 
 
 def _print_evidence(console: Console, diagnosis: Diagnosis) -> None:
-    _print_table(console, tables.spread(diagnosis), "How it spread")
+    _print_table(console, tables.spread(diagnosis, with_source=False), "How it spread")
     suspect, finite = tables.by_health(diagnosis)
     summaries = [*suspect, *finite]
     part = f": {_MAX_TENSORS} of {len(summaries):,}, the bad ones first" if summaries[_MAX_TENSORS:] else ""

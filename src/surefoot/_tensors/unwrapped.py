@@ -1,12 +1,28 @@
 """A model's parts under the names they have without `torch.compile`, DDP and other wrappers."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import nn
 
 from surefoot._tensors.trees import join
 
+Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def as_module(model: Models) -> nn.Module:
+    """Return a module as it is, and a list or dict of them as one."""
+    if isinstance(model, nn.Module):
+        return model
+    members = model.values() if isinstance(model, Mapping) else model if isinstance(model, Sequence) else ()
+    if not members or not all(isinstance(member, nn.Module) for member in members):
+        raise TypeError(
+            f"model must be a torch.nn.Module, or a list or dict of them, not {type(model).__name__}"
+        )
+    return nn.ModuleDict(model) if isinstance(model, Mapping) else nn.ModuleList(model)
 
 
 def modules_by_name(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
