@@ -99,6 +99,7 @@ def test_a_loss_of_zero_is_dead_only_beside_a_non_finite_gradient_norm():
         ("step,loss,lr\n1,2,3\nstep,lr,loss\n2,3,2\n", "line 3 starts a table with other columns"),
         ("step,loss\n1,\0\n", "null bytes"),
         pytest.param("step,loss\n1,2\n2," + "9" * 200_000, "field larger than", id="huge cell"),
+        pytest.param("," * 1_000_001, "more than 1,000,000 characters", id="huge line"),
         pytest.param("step,loss" + "\n" * 5_000_001, "more than 5,000,000 rows", id="too many rows"),
     ],
 )

@@ -1,7 +1,10 @@
 """Plots a loss curve with its events, in the terminal or as a file."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,11 +113,13 @@ def _draw_bands(plot: Text, ranges: dict[int, tuple[float, float]], width: int, 
 
 def _ranges(steps: list[int], values: Sequence[float | None], width: int) -> dict[int, tuple[float, float]]:
     """Return the least and greatest value in each column, so that thinning a curve hides no spike."""
-    columns: dict[int, list[float]] = {}
-    for step, value in zip(steps, values, strict=True):
-        if value is not None and abs(value) < _LARGEST_DRAWN:
-            columns.setdefault(_column(step, steps, width), []).append(value)
-    return {column: (min(group), max(group)) for column, group in columns.items()}
+    column_of = partial(_column, steps=steps, width=width)
+    edges = [bisect_left(steps, column, key=column_of) for column in range(width + 1)]
+    ranges = {}
+    for column, (start, stop) in enumerate(pairwise(edges)):
+        if drawn := [v for v in values[start:stop] if v is not None and abs(v) < _LARGEST_DRAWN]:
+            ranges[column] = min(drawn), max(drawn)
+    return ranges
 
 
 def _column(step: int, steps: list[int], width: int) -> int:

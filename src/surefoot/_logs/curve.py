@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, TypeVar
 
 from surefoot._errors import UsageError
@@ -55,14 +56,14 @@ def assemble(columns: Columns) -> Curve:
 
 def _parse(columns: Columns, name: str | None, convert: Callable[[Any, bool], _Number]) -> dict[int, _Number]:
     """Return a column's numbers by their place in the file."""
-    values = {}
-    if name and (column := columns[name]):
-        for place, cell in zip(column.places, column.cells, strict=True):
-            try:
-                values[place] = convert(cell, columns.decimal_comma)
-            except ValueError as error:
-                raise UsageError(f"{columns.unit} {place}, under {name!r}: {error}.") from error
-    return values
+    if not name or not (column := columns[name]):
+        return {}
+    values: list[_Number] = []
+    try:
+        values.extend(map(convert, column.cells, repeat(columns.decimal_comma)))
+    except ValueError as error:
+        raise UsageError(f"{columns.unit} {column.places[len(values)]}, under {name!r}: {error}.") from error
+    return dict(zip(column.places, values, strict=True))
 
 
 def _epochs(columns: Columns, name: str | None) -> dict[int, float]:

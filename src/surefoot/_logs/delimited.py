@@ -12,6 +12,7 @@ from surefoot._logs.names import Choice, is_loss, is_wanted
 from surefoot._logs.numbers import BLANKS, has_decimal_commas, is_number
 
 _SEPARATORS = ",\t;| "
+_LONGEST_LINE = 1_000_000
 _HEADER_WITHIN_ROWS = 200
 _HEADER_JUDGED_BY_CELLS = 500
 
@@ -20,6 +21,8 @@ def read_delimited(text: str, asked: Choice) -> Columns:
     """Read the table that starts at the likeliest header."""
     limit_rows(text.count("\n"))
     lines = text.split("\n")
+    if max(map(len, lines)) > _LONGEST_LINE:
+        raise UsageError(f"it has a line of more than {_LONGEST_LINE:,} characters.")
     _, start, separator = max(_possible_headers(lines, asked), default=((), 0, ","))
     columns = Columns(asked, "line")
     columns.decimal_comma = separator == ";" or (separator != "," and has_decimal_commas(text))

@@ -16,7 +16,7 @@ with needs_extra("tensorboard"):
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
     from tensorboard.util.tensor_util import make_ndarray
 
-    from google.protobuf.message import DecodeError  # isort: skip
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]  # isort: skip
 
 _HEADER = struct.Struct("<8sI")  # the record's length, and that length's checksum
 _FOOTER_BYTES = 4
