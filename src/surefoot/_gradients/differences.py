@@ -1,0 +1,111 @@
+"""Derivatives of the loss along a direction by finite differences, each with its own error bar."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from surefoot._gradients.replica import Replica
+from surefoot._gradients.targets import Direction, Target
+
+# An error bar is at least this many standard deviations of the noise.
+NOISE_MARGIN = 5
+_RUNG = 4.0
+_MAX_RUNGS = 8
+
+
+class Estimate(NamedTuple):
+    """A derivative by both routes. `error` bounds the numerical one's, and `floor` is the part due to noise."""
+
+    step: float
+    analytical: float
+    numerical: float
+    error: float
+    floor: float
+    #: The second and fourth differences, over the step. At a kink they stay the same as the step changes.
+    curve: float = 0.0
+    bend: float = 0.0
+
+    @property
+    def gap(self) -> float:
+        return self.analytical - self.numerical
+
+    def shares_kink(self, other: "Estimate") -> bool:
+        """Whether two estimates at different steps show a kink at the very point."""
+        return abs(self.bend) > 4 * self.floor and abs(self.bend - other.bend) < 0.1 * abs(self.bend)
+
+
+class Probe:
+    """The loss along one direction of one target."""
+
+    def __init__(self, replica: Replica, target: Target, direction: Direction, noise: float) -> None:
+        self._replica, self._target, self._direction, self._noise = replica, target, direction, noise
+        self._origin = target.read(direction.start, direction.stop)
+        self._analytical = target.slope(direction)
+        self._rises: dict[float, float] = {}
+
+    def central(self, step: float) -> Estimate:
+        """Return the two-point difference, whose error bar holds only if it is seen to hit a known value."""
+        up, down = self._rise(step), self._rise(-step)
+        floor = self._floor(step)
+        return Estimate(step, self._analytical, (up - down) / (2 * step), floor, floor, (up + down) / step)
+
+    def fourth_order(self, step: float) -> Estimate:
+        """Return the four-point difference. What a parabola leaves unexplained is its error bar."""
+        up, down, far_up, far_down = (self._rise(k * step) for k in (1, -1, 2, -2))
+        numerical = (8 * (up - down) - (far_up - far_down)) / (12 * step)
+        skew = (far_up - far_down - 2 * (up - down)) / step
+        bend = (far_up + far_down - 4 * (up + down)) / step
+        floor = self._floor(step)
+        error = max(floor, abs(skew) / 2, abs(bend) / 2) if math.isfinite(numerical) else math.inf
+        return Estimate(step, self._analytical, numerical, error, floor, (up + down) / step, bend)
+
+    def bold(self, step: float) -> Estimate:
+        """As `fourth_order`, for a step so long that the model may rightly refuse the values it leads to."""
+        try:
+            return self.fourth_order(step)
+        except (ValueError, RuntimeError):
+            self._replica.loss()  # raises if the step was not the reason
+            return Estimate(step, self._analytical, math.nan, math.inf, self._floor(step))
+
+    def sharpest(self, step: float, *, wanted: float, expected: Sequence[float] = ()) -> Estimate:
+        """Try shorter steps against kinks and curvature, then longer ones against noise, as far as needed.
+
+        Where the gap turns out to be one of those `expected`, two forward passes are enough.
+        """
+        if expected and self._floor(step) <= wanted:
+            quick = self.central(step)
+            if any(abs(quick.gap - gap) <= quick.error for gap in expected):
+                return quick
+        first = best = last = self.fourth_order(step)
+        for _ in range(_MAX_RUNGS):
+            if _suffices(best, wanted) or self._floor(last.step / _RUNG) >= best.error:
+                break
+            longer, last = last, self.fourth_order(last.step / _RUNG)
+            best = min(best, last, key=lambda estimate: estimate.error)
+            if last.shares_kink(longer):
+                return best
+        last = first
+        for _ in range(2 * _MAX_RUNGS):
+            too_long = last.step * _RUNG > max(self._target.scale, 0.1) / 2
+            if _suffices(best, wanted) or too_long or last.error > 2 * best.error:
+                break
+            last = self.bold(last.step * _RUNG)
+            best = min(best, last, key=lambda estimate: estimate.error)
+        return best
+
+    def _floor(self, step: float) -> float:
+        return NOISE_MARGIN * self._noise / step
+
+    def _rise(self, distance: float) -> float:
+        if distance not in self._rises:
+            start, weights = self._direction
+            try:
+                self._target.write(start, self._origin.add(weights, alpha=distance))
+                self._rises[distance] = self._replica.loss() - self._replica.value
+            finally:
+                self._target.write(start, self._origin)
+        return self._rises[distance]
+
+
+def _suffices(estimate: Estimate, wanted: float) -> bool:
+    return estimate.error <= wanted or estimate.error <= abs(estimate.gap) / 10_000

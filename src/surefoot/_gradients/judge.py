@@ -1,0 +1,112 @@
+"""Decides whether a backward pass and a finite difference agree, differ, or cannot be compared."""
+
+import math
+from enum import Enum
+from typing import NamedTuple
+
+from surefoot._gradients.differences import NOISE_MARGIN, Estimate, Probe
+from surefoot._gradients.noise import Noise
+from surefoot._gradients.replica import Replica
+from surefoot._gradients.targets import Direction, Target
+
+# As shares of a typical entry of the gradient: the error bar at which to stop trying other steps, and the
+# widest tolerance that can still count as a pass.
+_AIM = 1e-3
+_COARSEST = 0.1
+# Constants written to seven digits are not a bug, so no smaller share of an entry counts as an error.
+NEGLIGIBLE = 1e-5
+# What counts as no gradient at all, where the loss does not move either.
+_NOTHING = 1e-9
+
+
+class Outcome(Enum):
+    """The outcome of a comparison. An open one's value says why it is open."""
+
+    RIGHT = "right"
+    WRONG = "wrong"
+    KINK = "the loss has a kink at this point"
+    NOISY = "the noise in the loss is too large to judge by"
+    ROUGH = "kinks or curvature spoil every step that is long enough to rise above the noise"
+    STAIRS = "the loss moves in jumps, as if values were rounded, and only long steps match the gradient"
+    UNDEFINED = "the loss is not finite just beside this point"
+
+
+class Comparison(NamedTuple):
+    outcome: Outcome
+    estimate: Estimate
+    tolerance: float
+
+
+class Judge:
+    """Compares the derivatives of one target."""
+
+    def __init__(self, replica: Replica, target: Target, noise: Noise, step_size: float | None) -> None:
+        self.replica, self.target, self.noise = replica, target, noise
+        sizes = sorted(filter(None, (other.typical_gradient for other in replica.targets)))
+        self._usual = max(sizes[len(sizes) * 3 // 4] if sizes else 0.0, _NOTHING if noise.flat else 0.0)
+        # A gradient that is zero but for rounding, like a bias's before BatchNorm, is measured by the others.
+        rounding = min(max(1000 * noise.deviation / (abs(replica.value) or math.inf), 1e-12), 1e-4)
+        self._vanishes = target.typical_gradient <= max(rounding * self._usual, _NOTHING if noise.flat else 0)
+        self._typical = self._usual if self._vanishes else target.typical_gradient
+        self.step = step_size or self._first_step()
+
+    def probe(self, direction: Direction) -> Probe:
+        """Return the loss along a direction."""
+        return Probe(self.replica, self.target, direction, self.noise.deviation)
+
+    def compare(self, direction: Direction) -> Comparison:
+        """Compare the two derivatives along a direction."""
+        probe, single = self.probe(direction), len(direction.weights) == 1
+        if not math.isfinite(self.target.slope(direction)):
+            return Comparison(Outcome.WRONG, probe.fourth_order(self.step), 0.0)
+        # An entry that is far below the others has its own size to be judged by.
+        own = abs(self.target.slope(direction)) if single and not self._vanishes else 0.0
+        wanted = _AIM * min(self._typical, 10 * own or math.inf)
+        best = probe.sharpest(self.step, wanted=wanted, expected=() if single else (0.0,))
+        if math.isinf(best.error):
+            return Comparison(Outcome.UNDEFINED, best, math.inf)
+        # At a minimum every gradient is zero, and the yardstick is the slope one step away.
+        nearby = 0.0 if self._typical else abs(best.curve) / math.sqrt(len(direction.weights))
+        tolerance = max(2 * best.error, NEGLIGIBLE * max(own, nearby, self.target.typical_gradient / 100))
+        if abs(best.gap) > max(tolerance, 4 * best.error):
+            outcome = self._confirm(probe, best)
+        elif abs(best.gap) <= tolerance and tolerance <= _COARSEST * max(self._yardstick(), nearby, own):
+            outcome = Outcome.RIGHT
+        else:
+            outcome = _why_open(best)
+        return Comparison(outcome, best, tolerance)
+
+    def is_sharp(self, comparison: Comparison) -> bool:
+        """Whether a comparison passed with as fine a tolerance as is aimed at, or nearly."""
+        return comparison.outcome is Outcome.RIGHT and comparison.tolerance <= 4 * _AIM * self._typical
+
+    def _first_step(self) -> float:
+        """Return the shortest step that leaves the noise far below the gradient: short ones cross few kinks."""
+        enough = NOISE_MARGIN * self.noise.deviation / (_AIM / 30 * self._typical) if self._typical else 0.0
+        return min(max(enough, 1e-6 * self.target.scale), 3e-3 * self.target.scale)
+
+    def _yardstick(self) -> float:
+        """Return the size of a typical entry: the tensor's, or the model's if the whole tensor is as large."""
+        return max(self._typical, min(self._usual, self._typical * math.sqrt(self.target.size)))
+
+    def _confirm(self, probe: Probe, best: Estimate) -> Outcome:
+        """A true error is the same at another step. One that comes of noise or of a nearby kink is not."""
+        gap = abs(best.gap)
+        for measure, factor in ((probe.fourth_order, 0.43), (probe.bold, 2.3)):
+            second = measure(best.step * factor)
+            if best.shares_kink(second):
+                return Outcome.KINK
+            if second.error < gap / 2 and abs(second.gap - best.gap) < gap / 5:
+                break
+        else:
+            return _why_open(best)
+        # Where values are rounded coarsely, all short steps agree on the slope of one stair.
+        if (long_step := self.target.scale / 30) > 10 * best.step:
+            long = probe.bold(long_step)
+            if max(long.error, abs(long.gap)) < gap / 3:
+                return Outcome.STAIRS
+        return Outcome.WRONG
+
+
+def _why_open(estimate: Estimate) -> Outcome:
+    return Outcome.NOISY if estimate.error <= estimate.floor else Outcome.ROUGH

@@ -1,0 +1,95 @@
+"""Runs a model's code in a wider floating-point type than it asks for."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from surefoot._tensors.trees import map_tensors
+
+_NARROW = {torch.float16, torch.bfloat16, torch.float32, torch.complex64}
+_CASTS = {
+    torch.Tensor.half: torch.float16,
+    torch.Tensor.bfloat16: torch.bfloat16,
+    torch.Tensor.float: torch.float32,
+    torch.Tensor.cfloat: torch.complex64,
+}
+_LEGACY_TYPES = {torch.FloatTensor: torch.float32, torch.HalfTensor: torch.float16}
+# These read or reinterpret a tensor's own storage, so a converted copy would not do.
+_LITERAL = {"__get__", "__set__", "data_ptr", "untyped_storage", "view", "register_hook", "retain_grad"}
+_IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+
+
+def widened(dtype: torch.dtype, width: torch.dtype | None) -> torch.dtype:
+    """Return the type that stands for `dtype` when working in `width`; None means as the model is."""
+    return torch.promote_types(dtype, width) if width and dtype in _NARROW else dtype
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """Return "float32" for `torch.float32`."""
+    return str(dtype).removeprefix("torch.")
+
+
+class Widening(TorchFunctionMode):
+    """Widens every cast, new tensor and operand, and uses `twins` for the tensors whose ids they have.
+
+    A function mode acts above autograd, so the graph is recorded in the wide type too.
+    """
+
+    def __init__(self, width: torch.dtype | None, twins: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._width, self._twins = width, twins
+        #: By a table's id, the row that a lookup took for padding, and so gave no gradient.
+        self.padding: dict[int, int] = {}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Switch the mode on, with the default type to match."""
+        default = torch.get_default_dtype()
+        try:
+            torch.set_default_dtype(widened(default, self._width))
+            with self:
+                yield
+        finally:
+            torch.set_default_dtype(default)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _LITERAL:
+            return func(*map(self._twin, args), **kwargs)
+        if func in _CASTS:
+            func, args = torch.Tensor.to, (*args, _CASTS[func])
+        elif func is torch.Tensor.type and len(args) == 2:
+            args = (args[0], _LEGACY_TYPES.get(args[1], args[1]))
+        elif func is F.embedding and kwargs.get("padding_idx") is not None:
+            self.padding[id(self._twin(args[1]))] = kwargs["padding_idx"]
+        kwargs = {key: value if key == "out" else self._widen(value) for key, value in kwargs.items()}
+        if args and (name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))):
+            return func(self._twin(args[0]), *self._widen(args[1:]), **kwargs)
+        args = self._widen(args)
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if self._width is None or not re.search("double|float64", str(error), re.IGNORECASE):
+                raise
+        # One operation without a float64 kernel adds less noise than a whole model in float32.
+        args, kwargs = map_tensors(lambda t: t.float() if t.dtype == torch.float64 else t, (args, kwargs))
+        return self._widen(func(*args, **kwargs))
+
+    def _twin(self, value: Any) -> Any:
+        return self._twins.get(id(value), value)
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            value = self._twin(value)
+            dtype = widened(value.dtype, self._width)
+            return value if dtype == value.dtype else value.to(dtype)
+        if isinstance(value, torch.dtype):
+            return widened(value, self._width)
+        return type(value)(map(self._widen, value)) if type(value) in (list, tuple) else value

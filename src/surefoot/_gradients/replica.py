@@ -1,0 +1,159 @@
+"""The loss as a repeatable function of working copies of the parameters and inputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from surefoot._gradients.copies import copy_attribute, copy_batch
+from surefoot._gradients.precision import Widening, widened
+from surefoot._gradients.targets import Target
+from surefoot._tensors.backward import copy_gradient_hooks, leaf_gradients
+from surefoot._tensors.module_state import ModuleState, stop_power_iteration
+from surefoot._tensors.randomness import RandomState
+
+LossFn = Callable[[Any, Any], torch.Tensor]
+
+
+class Problem(NamedTuple):
+    """What is checked. `on_pass` is called before each forward pass."""
+
+    model: nn.Module
+    batch: Any
+    loss_fn: LossFn
+    on_pass: Callable[[], None]
+
+
+@contextmanager
+def replicate(problem: Problem, width: torch.dtype | None) -> Iterator["Replica"]:
+    """Lend the model copies of its state, in the given type, and give it back its own however this ends."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        # Even where only the loss is wanted: it may differentiate, and modules have other code for no_grad.
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        replica = Replica(problem, width)
+        stack.callback(replica.random_state.restore)
+        for state in replica.states:
+            stack.callback(state.restore)
+        yield replica
+
+
+class Replica:
+    """Each pass starts from the same buffers, attributes, batch and random state.
+
+    The user's tensors are only read. Changing their type in place would cut them off from
+    DistributedDataParallel's hooks, and a backward pass through them would run an optimizer hooked to them.
+    """
+
+    def __init__(self, problem: Problem, width: torch.dtype | None) -> None:
+        self.problem, self.width = problem, width
+        self.states = [ModuleState(module) for module in problem.model.modules()]
+        self.random_state = RandomState.capture()
+        self.targets: list[Target] = []
+        #: The names of tensors that need gradients but cannot be moved entry by entry.
+        self.unsupported: list[str] = []
+        #: The loss, and its type, at the last `differentiate`.
+        self.value, self.loss_dtype = 0.0, torch.float64
+        self._twins: dict[int, torch.Tensor] = {}
+        self._mode = Widening(width, self._twins)
+        for name, parameter in problem.model.named_parameters():
+            self._adopt(name, parameter)
+        copy_batch(problem.batch, self._adopt_input, "batch")
+
+    def loss(self) -> float:
+        """Run a forward pass."""
+        return self.forward().item()
+
+    def differentiate(self) -> None:
+        """Run a forward and a backward pass, and record the loss and each target's gradient."""
+        loss = self.forward()
+        gradients = self.backward(loss)
+        self.value, self.loss_dtype = loss.item(), loss.dtype
+        padding = self._padding_rows()
+        for target in self.targets:
+            if id(target.twin) in padding:
+                target.exempt_row(padding[id(target.twin)])
+            # A custom function that got the parameter from a closure sends its gradient to the original.
+            shares = (gradients.get(id(target.twin)), gradients.get(id(target.source)), target.twin.grad)
+            dense = [share.to_dense().to(target.twin.dtype) for share in shares if share is not None]
+            target.set_gradient(sum(dense[1:], dense[0]) if dense else None)
+            target.twin.grad = None
+
+    def reset_modules(self) -> None:
+        """Give each module the working parameters, and new copies of the rest of its state."""
+        copies: dict[int, torch.Tensor] = {}  # a buffer that two modules share stays shared
+
+        def copy_once(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = self._copy(tensor)
+            return copies[id(tensor)]
+
+        for state in self.states:
+            state.lend(lambda value: copy_attribute(value, copy_once))
+            _make_gradient_exact(state.module)
+
+    def forward(self, watch: Callable[[], AbstractContextManager[None]] = nullcontext) -> torch.Tensor:
+        """Reset everything that a pass may have changed, and return the loss, computed within `watch()`."""
+        self.problem.on_pass()
+        self.reset_modules()
+        batch = copy_batch(self.problem.batch, lambda _, tensor: self._copy(tensor))
+        self.random_state.restore()
+        torch.clear_autocast_cache()
+        with self._mode.applied(), watch():
+            loss = self.problem.loss_fn(self.problem.model, batch)
+        if not isinstance(loss, torch.Tensor):
+            raise TypeError(
+                f"loss_fn must return the loss as a tensor, but it returned {type(loss).__name__}."
+            )
+        if loss.numel() != 1 or not loss.is_floating_point():
+            raise ValueError(
+                f"loss_fn must return one real number, but it returned a {loss.dtype} tensor of shape "
+                f"{tuple(loss.shape)}. Reduce it, with .mean() for instance."
+            )
+        return loss
+
+    def backward(self, loss: torch.Tensor) -> dict[int, torch.Tensor]:
+        """Return the gradients of the graph's leaves, by their ids."""
+        return leaf_gradients(loss, self._mode.applied()) if loss.requires_grad else {}
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._twins:
+            return self._twins[id(tensor)]
+        copy = tensor.detach().to(widened(tensor.dtype, self.width), copy=True)
+        return copy.requires_grad_(tensor.requires_grad)
+
+    def _adopt_input(self, name: str, tensor: torch.Tensor) -> None:
+        if tensor.requires_grad and id(tensor) not in self._twins:
+            self._adopt(name, tensor)
+
+    def _adopt(self, name: str, tensor: torch.Tensor) -> None:
+        twin = self._copy(tensor)
+        if twin.is_sparse:
+            twin = twin.detach().coalesce().requires_grad_(tensor.requires_grad)
+        if isinstance(tensor, nn.Parameter):
+            twin = nn.Parameter(twin.detach(), tensor.requires_grad)
+        vars(twin).update(vars(tensor))
+        self._twins[id(tensor)] = twin
+        if not tensor.requires_grad or not tensor.numel():
+            return
+        copy_gradient_hooks(tensor, twin)
+        if twin.layout in (torch.strided, torch.sparse_coo) and not twin.is_nested:
+            self.targets.append(Target(name, tensor, twin))
+        else:
+            self.unsupported.append(name)
+
+    def _padding_rows(self) -> dict[int, int]:
+        """Return the padding row of each table, by its id: also of a subclass with a kernel of its own."""
+        tables = (module for module in self.problem.model.modules() if isinstance(module, nn.Embedding))
+        rows = {id(table.weight): table.padding_idx for table in tables if table.padding_idx is not None}
+        return rows | self._mode.padding
+
+
+def _make_gradient_exact(module: nn.Module) -> None:
+    """Switch off the options with which torch.nn departs from the derivative on purpose."""
+    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+        module.max_norm, module.scale_grad_by_freq = None, False
+    stop_power_iteration(module)
