@@ -188,8 +188,8 @@ class Engine:
         self._gate.prepare(optimizer)
         self.verdicts.rate.apply(optimizer)
 
-    def judge_update(self, optimizer: Optimizer, overflow: bool = False) -> None:
-        """Let the update go ahead, or withhold it. Unlike zeros, no gradient means no weight decay either."""
+    def judge_update(self, optimizer: Optimizer, overflow: bool = False) -> bool:
+        """Return whether the update may go ahead, and withhold it if not."""
         window = self._open_window()
         if self._replay:
             self._replay.reach(optimizer)
@@ -197,7 +197,8 @@ class Engine:
             self._judge(window, optimizer, overflow)
         if window.fault:
             for parameter in parameters_of(optimizer):
-                parameter.grad = None
+                parameter.grad = None  # zeros would still let momentum and weight decay act
+        return not window.fault
 
     def leave_update(self, optimizer: Optimizer) -> None:
         """Leave the model clean, or raise."""
@@ -213,8 +214,12 @@ class Engine:
         # Damage cannot wait for the end of the iteration, and a loose window has no end.
         if window.loose or (fault and fault.damaged and not window.concluded):
             self.verdicts.conclude(window, together=True)
-            self._undo.mark(None if window.loose else RandomState.capture())
-            self._window = None if window.loose else window
+            if window.loose:
+                self._undo.mark(None)
+                self._window = None
+            else:  # the rest of the iteration must not move a state that has just been rolled back
+                self._undo.mark(RandomState.capture())
+                self._undo.hold_scaler()
             self.verdicts.raise_if_stopped()
 
     # The parts of those.

@@ -13,18 +13,17 @@ from surefoot._guard.options import Options
 from surefoot._guard.run import Run
 from surefoot._guard.window import Fault, Item, Window
 from surefoot._records import Diagnosis
-from surefoot._records.diagnosis import Phase
 from surefoot._tensors.buffers import SavedBuffers
 from surefoot._tensors.scan import add, is_finite, read, square_sum
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import leaves
 
 _TABLE_ROWS = 20
-_STATE_HINTS = {
-    "parameter": "It was so before this update. Check the initialisation, the checkpoint that was loaded, "
-    "code that writes to the weights, and the hardware.",
-    "optimizer": "Its gradient was finite. Check the learning rate and the optimizer's other settings.",
-}
+_BAD_BEFORE = (
+    "It was so before this update. Check the initialisation, the checkpoint that was loaded, code that writes "
+    "to it, and the hardware."
+)
+_BAD_AFTER = "Its gradient was finite. Check the learning rate and the optimizer's other settings."
 
 
 class _Finding(NamedTuple):
@@ -47,7 +46,7 @@ class Examiner:
         collapsed = evidence.overflow and evidence.scale <= self._options.min_scale
         if not (evidence.suspicious or collapsed):
             return None
-        finding = self._bad_state("parameter", window) or self._bad_forward(window)
+        finding = self._bad_state(window, updated=False) or self._bad_forward(window)
         if collapsed or evidence.gradients_matter:
             backward = self._bad_gradients(window, optimizer, evidence.scale if collapsed else None)
             if backward and (finding is None or backward.item < finding.item):
@@ -55,7 +54,7 @@ class Examiner:
         return self._agree(finding, window, optimizer)
 
     def after_update(self, window: Window, optimizer: Optimizer) -> Fault | None:
-        return self._agree(self._bad_state("optimizer", window), window, optimizer)
+        return self._agree(self._bad_state(window, updated=True), window, optimizer)
 
     def _agree(self, finding: _Finding | None, window: Window, optimizer: Optimizer | None) -> Fault | None:
         kept = [item.batch is not None and item.batch.recoverable() for item in window.items]
@@ -76,17 +75,20 @@ class Examiner:
             replayable=all(kept[needed] and all(kept[needed]) for _, kept in reports.values()),
         )
 
-    def _bad_state(self, phase: Phase, window: Window) -> _Finding | None:
+    def _bad_state(self, window: Window, *, updated: bool) -> _Finding | None:
         bad = [entry for entry in self._state() if not is_finite(entry[2])]
         if not bad:
             return None
         name, label, tensor = bad[0]
-        before = phase == "parameter"
-        harm = f"{label} {'already held' if before else 'came out of the update with'} {_counts(tensor)}"
-        table = tuple(summarize(label, tensor) for _, label, tensor in bad[:_TABLE_ROWS])
-        diagnosis = Diagnosis(phase=phase, tensor=name, harm=harm, tensors=table, hint=_STATE_HINTS[phase])
-        diagnosis = replace(diagnosis, cause="model") if before else diagnosis
-        return _Finding(diagnosis, -1 if before else len(window.items) - 1)
+        diagnosis = Diagnosis(
+            phase="optimizer" if updated or label != name else "parameter",
+            tensor=name,
+            harm=f"{label} {'came out of the update with' if updated else 'already held'} {_counts(tensor)}",
+            hint=_BAD_AFTER if updated else _BAD_BEFORE,
+            cause=None if updated else "model",
+            tensors=tuple(summarize(label, tensor) for _, label, tensor in bad[:_TABLE_ROWS]),
+        )
+        return _Finding(diagnosis, len(window.items) - 1 if updated else -1)
 
     def _state(self) -> Iterator[tuple[str, str, Tensor]]:
         """Yield a parameter's name, a label and a tensor, for the trained parameters and then their state."""

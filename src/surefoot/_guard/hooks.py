@@ -18,7 +18,7 @@ class Listener(Protocol):
     def backward_ended(self) -> None: ...
     def reducing_gradients(self, gradients: Tensor) -> None: ...
     def enter_update(self, optimizer: Optimizer) -> None: ...
-    def judge_update(self, optimizer: Optimizer, overflow: bool = False) -> None: ...
+    def judge_update(self, optimizer: Optimizer, overflow: bool = False) -> bool: ...
     def leave_update(self, optimizer: Optimizer) -> None: ...
 
 
@@ -70,11 +70,15 @@ class Hooks:
             self._listener.judge_update(optimizer)
             return None
 
+        last_good: list[Any] = []
+
         def judged_closure() -> Any:
             loss = closure()
             self._listener.imply_loss(loss)
-            self._listener.judge_update(optimizer)
-            return loss
+            if self._listener.judge_update(optimizer):
+                last_good[:] = [loss]
+            # The line search of LBFGS can crash on a NaN, before the guard has put things back.
+            return last_good[0] if last_good else loss
 
         if len(args) > 1:
             return (args[0], judged_closure, *args[2:]), kwargs

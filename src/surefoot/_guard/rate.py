@@ -82,7 +82,7 @@ class RateLimiter:
         return state | {"ceiling": state["ceiling"] if state["ceiling"] < math.inf else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._limits = _Limits(**state | {"ceiling": state["ceiling"] or math.inf})
+        self._limits = _Limits(state["scale"], state["ceiling"] or math.inf, state["warming"])
 
 
 def usual_rate(readings: Iterable[Reading], before: int) -> float | None:

@@ -1,7 +1,7 @@
 """Judges an update before it runs: sure to stay finite, to be checked afterwards, or worth a copy first."""
 
 import enum
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -60,5 +60,5 @@ def any_half(parameters: list[Tensor]) -> bool:
     return torch.float16 in {parameter.dtype for parameter in parameters}
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, (int, float))

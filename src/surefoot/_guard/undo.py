@@ -42,10 +42,14 @@ class Undo:
     def forget_updates(self) -> None:
         self._updates.clear()
 
+    def hold_scaler(self) -> None:
+        """Add the scaler to the mark, before the loop updates it. That syncs, so it waits for a fault."""
+        if self._run.scaler and self._scaler is None:
+            self._scaler = self._run.scaler.state_dict()
+
     def restore_model(self) -> None:
         """Put back the buffers and the saved updates, as soon as a fault is known."""
-        if self._run.scaler and self._scaler is None:  # reading a scaler syncs, so only now
-            self._scaler = self._run.scaler.state_dict()
+        self.hold_scaler()
         for update in reversed(self._updates.values()):
             update.restore()
         self.buffers.restore()

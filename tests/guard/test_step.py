@@ -1,0 +1,91 @@
+"""`guard.step`, and every entry point on the catalogue of faults."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from torch import optim
+
+from surefoot import Guard, TrainingDiverged, all_finite
+from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batches, state_of, without
+
+CASES = sorted((Path(__file__).parents[1] / "cases").glob("*/[!_]*.py"))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("scale", [None, 1.0])
+def test_step_is_the_plain_step_without_the_bad_batch(fault, scale):
+    batches = make_batches(3, {1: fault})
+    plain = Rig(scale=scale, clip="norm")
+    for batch in without(batches, [1]):
+        plain.scaler.scale(loss_fn(plain.model, batch)).backward()
+        plain.update()
+    expected = plain.state()
+
+    rig = Rig(scale=scale).guarded()
+    skipped = []
+    for batch in batches:
+        assert not rig.guard.step(batch, loss_fn, max_grad_norm=0.5).requires_grad
+        skipped.append(rig.guard.skipped)
+    assert (rig.state(), skipped) == (expected, [False, True, False])
+    assert rig.guard.incidents[0].diagnosis.samples == [2]
+
+
+def test_step_gives_lbfgs_its_closure():
+    def rig():
+        return Rig(lambda parameters: optim.LBFGS(parameters, max_iter=3), None)
+
+    (batch,), plain = make_batches(1), rig()
+
+    def closure():
+        plain.optimizer.zero_grad()
+        (loss := loss_fn(plain.model, batch)).backward()
+        return loss
+
+    plain.optimizer.step(closure)
+    expected, guarded = plain.state(), rig().guarded()
+    guarded.guard.step(batch, loss_fn)
+    assert guarded.state() == expected
+
+
+def test_a_loss_function_that_forgets_to_reduce_is_told_so():
+    with pytest.raises(TypeError, match=r"one element, not shape \[8, 6\]"):
+        Rig().guarded().guard.step(make_batches(1)[0], lambda model, batch: batch["x"])
+
+
+def run_case(path, entry):
+    case = runpy.run_path(str(path))
+    model, optimizer, batch, loss_fn = case["build"]()
+    was_finite, before = all_finite([model, optimizer]), state_of(model, optimizer)
+    guard = Guard(model, optimizer, directory=None)
+    try:
+        if entry == "step":
+            guard.step(batch, loss_fn)
+        for item in guard.watch([batch] if entry == "watch" else []):
+            optimizer.zero_grad()
+            guard.observe(loss := loss_fn(model, item))
+            loss.backward()
+            optimizer.step()
+    except TrainingDiverged:
+        assert not was_finite or state_of(model, optimizer) == before
+    except (RuntimeError, ValueError) as error:  # torch itself refuses the NaN, as binary_cross_entropy does
+        with pytest.raises(type(error)):
+            loss_fn(model, batch)
+        assert case["EXPECTED"]
+        return
+    phases = [incident.diagnosis.phase for incident in guard.incidents]
+    assert phases == ([case["EXPECTED"]["phase"]] if case["EXPECTED"] else []), path.name
+    torch.compiler.reset()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("entry", ["watch", "step"])
+class TestCases:
+    @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+    def test_the_projects(self, path, entry):
+        run_case(path, entry)
+
+    def test_the_samples(self, shared, entry):
+        for path in sorted(shared.glob("cases/*/*.py")):
+            run_case(path, entry)
