@@ -48,7 +48,7 @@ CALLBACKS = {
 
 
 def both(choose, criterion=None):
-    """Run each trainer, and return the model, the hooks fired and the history of each."""
+    """Train, evaluate and train on with each trainer, and return its model, hooks and losses."""
     train, validation, runs = batches(), batches(2, seed=2), []
     for ours in (True, False):
         model, optimizer, usual = parts()
@@ -58,10 +58,12 @@ def both(choose, criterion=None):
             trainer = Trainer(model, optimizer, criterion or usual, progress=False, **arguments)
             history = [dict(epoch) for epoch in trainer.fit(train, validation, epochs=4)]
             trainer.evaluate(validation)
+            trainer.fit(train, validation, epochs=6)
         else:
             trial = torchbearer.Trial(model, optimizer, criterion or usual, verbose=0, **arguments)
             history = [dict(epoch) for epoch in trial.with_generators(train, validation).run(4)]
             trial.evaluate()
+            trial.run(6)
         runs.append(
             (model, recorder.calls, [epoch[name] for epoch in history for name in ("loss", "val_loss")])
         )

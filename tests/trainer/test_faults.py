@@ -96,6 +96,13 @@ def test_incidents_and_step_numbers_carry_over_to_the_next_fit():
     assert [incident.step for incident in trainer.incidents] == [1, 7]
 
 
+def test_the_guard_s_options_reach_as_far_as_rollback():
+    options = {"on_fault": "rollback", "snapshot_every": 5, "max_consecutive_skips": 2}
+    trainer = fitted(batches(30, bad=[12, 13, 14]), **options)
+    assert [incident.action for incident in trainer.incidents] == ["skip", "skip", "rollback"]
+    assert trainer.state.history[0]["skipped"] == 3
+
+
 def test_the_guard_is_gone_after_fit():
     state = fitted(batches()).state
     state.model(torch.full((2, 4), torch.nan)).sum().backward()

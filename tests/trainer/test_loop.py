@@ -154,7 +154,7 @@ def test_data_of_unknown_length_is_accumulated_to_its_end():
     assert_same_model(fitted(loader, accumulate=2), fitted(batches(5), accumulate=2))
 
 
-def test_float16_gets_a_scaler_whose_overflows_hold_the_scheduler():
+def test_float16_gets_a_scaler_whose_overflows_hold_the_scheduler(caplog):
     model, optimizer, criterion = parts()
     scheduler = Scheduler(optimizer, Linear(0.01, slope=0.001))
     trainer = Trainer(
@@ -162,7 +162,7 @@ def test_float16_gets_a_scaler_whose_overflows_hold_the_scheduler():
     )
     trainer.fit(batches(12))
     assert 0 < scheduler.last_epoch == optimizer.state[model[0].weight]["step"] < 12
-    assert trainer.incidents == []
+    assert trainer.incidents == caplog.messages == []
 
 
 def test_a_plateau_scheduler_steps_once_per_epoch_on_the_validation_loss():
@@ -177,6 +177,16 @@ def test_an_optimizer_that_needs_a_closure_gets_one(guard):
     model, x = nn.Linear(2, 1), torch.eye(2)
     trainer = Trainer(model, torch.optim.LBFGS(model.parameters()), F.mse_loss, guard=guard)
     assert trainer.fit([(x, x[:, :1])], epochs=2)[-1]["loss"] < 1e-6
+
+
+def test_an_optimizer_s_own_zero_grad_is_used():
+    class Keeping(torch.optim.SGD):
+        def zero_grad(self):
+            pass
+
+    model = nn.Linear(1, 1)
+    Trainer(model, Keeping(model.parameters()), lambda y_pred, _: y_pred.sum()).fit([torch.ones(1)] * 3)
+    assert model.bias.grad == 3
 
 
 def test_loss_fn_repeats_the_callbacks_that_change_a_step_and_no_others():

@@ -46,6 +46,7 @@ def save(state):
     torch.save(state.trainer.state_dict(), "run.pt")
 
 
+@pytest.mark.filterwarnings("ignore:The ``compute`` method")  # torchmetrics takes loaded counts for none
 @pytest.mark.parametrize("bad", [(), (2,)])
 @pytest.mark.parametrize("own_generator", [False, True])
 @pytest.mark.parametrize(

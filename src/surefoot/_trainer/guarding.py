@@ -18,6 +18,7 @@ class Guarding:
     def __init__(self, state: State, options: dict[str, Any] | None) -> None:
         self._state, self._options = state, options
         self._latest: Guard | None = None
+        self._stop: TrainingDiverged | None = None
         with self.attached():  # so that the guard refuses bad options now, and not in `fit`
             pass
 
@@ -44,13 +45,18 @@ class Guarding:
                 state.guard = None
 
     def watch(self, items: Iterator[T]) -> Iterator[T]:
-        """Yield the items, and a faulty one twice. Where a callback stops at a fault, nothing is raised."""
-        state = self._state
+        """Yield the items, and a faulty one twice. The guard's stop is held for `raise_if_stopped`."""
+        guard = self._state.guard
+        self._stop = None
         try:
-            yield from items if state.guard is None else state.guard.watch(items)
-        except TrainingDiverged:
-            if not (state.stop_training and state.guard and state.guard.skipped):
-                raise
+            yield from guard.watch(items) if guard else items
+        except TrainingDiverged as stop:
+            self._stop = stop
+
+    def raise_if_stopped(self) -> None:
+        """Raise the guard's stop, unless a callback has answered the fault by stopping the run itself."""
+        if self._stop and not (self._state.stop_training and self._state.skipped):
+            raise self._stop
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the guard's state."""

@@ -39,7 +39,7 @@ class Loop:
     def fit(self, train: Iterable[Any], validation: Iterable[Any] | None, epochs: range) -> None:
         """Run the given epochs, from `on_start` to the last `on_checkpoint`."""
         state, fire = self.state, self.hooks.fire
-        state.epoch, state.max_epochs = epochs.start, epochs.stop
+        state.max_epochs = epochs.stop
         state.train_steps, state.validation_steps = length(train), length(validation)
         fire("on_start")
         self.bookmark.open(train)
@@ -50,7 +50,8 @@ class Loop:
             if state.stop_training:
                 break
             if validation is not None:
-                self._validate(validation, "validation")
+                with _evaluating(state.model):
+                    self._validate(validation, "validation")
             self._close_epoch()  # first, so that a checkpoint saved in either hook resumes with the next one
             fire("on_end_epoch")
             fire("on_checkpoint")
@@ -61,8 +62,9 @@ class Loop:
         """Run an epoch of validation or test data alone."""
         self.hooks.fire("on_start")
         self.hooks.fire("on_start_epoch")
-        self._validate(data, phase)
-        self.hooks.fire("on_end_epoch")
+        with _evaluating(self.state.model):
+            self._validate(data, phase)
+            self.hooks.fire("on_end_epoch")  # the mode is how torchbearer's schedulers know not to step
 
     def _train(self, data: Iterable[Any]) -> None:
         state, bookmark = self.state, self.bookmark
@@ -71,58 +73,61 @@ class Loop:
         if not bookmark.batches:
             self.meter.reset()
         self.hooks.fire("on_start_training")
-        for state.batch_index, batch in self.guarding.watch(enumerate(self._batches(data), bookmark.batches)):
-            if state.guard is not None and state.guard.replaying:
-                self.step.replay(batch, len(self.window))
-            else:
-                self._train_on(batch)
+        batches = bookmark.remaining(data)
+        # A window is loaded whole, so that a short last one is known to be short and no stop splits one.
+        while not state.stop_training and (window := list(islice(batches, self.accumulate))):
+            self._train_window([to_device(batch, state.device) for batch in window])
         if not bookmark.batches and not state.stop_training:
             raise ValueError(f"The training data has no batches in epoch {state.epoch}.")
         self.meter.finish()
         self.hooks.fire("on_end_training")
 
-    def _batches(self, data: Iterable[Any]) -> Iterator[Any]:
-        """Load a window at a time, so that a short last one is known to be short and no stop splits one."""
-        state, bookmark = self.state, self.bookmark
-        batches = bookmark.remaining(data)
-        while not state.stop_training and (loaded := list(islice(batches, self.accumulate))):
-            self.window = range(bookmark.batches, bookmark.batches + len(loaded))
-            state.step, state.skipped = bookmark.steps, False
-            bookmark.steps += 1
-            for batch in loaded:
-                yield to_device(batch, state.device)
+    def _train_window(self, batches: list[Any]) -> None:
+        state, bookmark, guard = self.state, self.bookmark, self.state.guard
+        self.window = window = range(bookmark.batches, bookmark.batches + len(batches))
+        state.step, state.skipped = bookmark.steps, False
+        bookmark.steps += 1
+        for index, batch in self.guarding.watch(enumerate(batches, window.start)):
+            if guard and guard.replaying:
+                self.step.replay(batch, index, len(window))
+                continue
+            self._train_batch(batch, index)
+            if index != window[-1]:
+                self.hooks.fire("on_step_training")
+        state.skipped = state.skipped or bool(guard and guard.skipped)
+        self.meter.close_window(keep=not state.skipped)
+        # The last batch's hook waits until the guard is done, so that a checkpoint saved in it is exact.
+        if state.batch_index == window[-1]:
+            self.hooks.fire("on_step_training")
+        self.guarding.raise_if_stopped()
 
-    def _train_on(self, batch: Any) -> None:
-        state, step, meter = self.state, self.step, self.meter
-        closes_window = state.batch_index == self.window[-1]
-        step.forward(batch, opens_window=state.batch_index == self.window[0])
-        step.backward(len(self.window), closes_window=closes_window)
-        if closes_window:
+    def _train_batch(self, batch: Any, index: int) -> None:
+        state, step, window = self.state, self.step, self.window
+        state.batch_index = index
+        step.forward(batch, opens_window=index == window[0])
+        step.backward(len(window), closes_window=index == window[-1])
+        if index == window[-1]:
             # A bad loss goes to the guard even if a callback vetoed it, to be undone, explained and recorded.
-            step.update(withhold=state.skipped and not (state.guard and meter.holds_bad_loss()))
-        meter.record()
-        if closes_window:
-            meter.close_window(keep=not state.skipped)
+            step.update(withhold=state.skipped and not (state.guard and self.meter.holds_bad_loss()))
+        self.meter.record()
         self.bookmark.batches += 1
-        self.hooks.fire("on_step_training")
 
     def _validate(self, data: Iterable[Any], phase: Phase) -> None:
         state, fire = self.state, self.hooks.fire
         state.phase, state.steps, state.last_batch, state.skipped = phase, length(data), None, False
         meter = Meter(self.metrics, state, prefix="test_" if phase == "test" else "val_")
-        with _evaluating(state.model):
-            fire("on_start_validation")
-            for state.batch_index, batch in enumerate(data):
-                self.step.forward(to_device(batch, state.device))
-                meter.record()
-                meter.close_window()
-                fire("on_step_validation")
-                if state.stop_training:
-                    break
-            if state.last_batch is None:
-                raise ValueError(f"The {phase} data has no batches.")
-            meter.finish()
-            fire("on_end_validation")
+        fire("on_start_validation")
+        for state.batch_index, batch in enumerate(data):
+            self.step.forward(to_device(batch, state.device))
+            meter.record()
+            meter.close_window()
+            fire("on_step_validation")
+            if state.stop_training:
+                break
+        if state.last_batch is None:
+            raise ValueError(f"The {phase} data has no batches.")
+        meter.finish()
+        fire("on_end_validation")
 
     def _close_epoch(self) -> None:
         state = self.state

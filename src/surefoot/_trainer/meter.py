@@ -88,8 +88,6 @@ class Meter:
 
     def finish(self) -> None:
         """Replace the last batch's values by the epoch's. An epoch of nothing but skips has none."""
-        if self._waiting:  # the guard stopped the run inside a window
-            self.close_window(keep=False)
         metrics = self._state.metrics
         for name, total in self._totals.items():
             metrics.pop(self._prefix + name, None)

@@ -58,16 +58,17 @@ class ProgressDisplay(Callback):
         metrics = _metrics(state, running=state.phase == "train")
         line = f"{title} {done}/{state.steps or '?'}  {metrics}"
         if self._in_terminal:
-            self._bar = self._bar or self._start_bar(state.steps)
+            self._bar = self._bar or self._new_bar(state.steps)
             bar, task = self._bar
             bar.update(task, description=title, completed=done, metrics=metrics, refresh=True)
+            bar.start()  # only now, so that its first frame is not empty; a second start does nothing
         elif self._in_notebook:
             self._rewritten_width = max(self._rewritten_width, len(line))
             self._print(f"\r{line:<{self._rewritten_width}}", end="")
         else:
             self._print(line)
 
-    def _start_bar(self, total: int | None) -> tuple[Progress, TaskID]:
+    def _new_bar(self, total: int | None) -> tuple[Progress, TaskID]:
         bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -79,7 +80,6 @@ class ProgressDisplay(Callback):
             transient=True,
             redirect_stdout=sys.stdout.isatty(),  # output that goes to a file must stay there
         )
-        bar.start()
         return bar, bar.add_task("", total=total, metrics="")
 
     def _clear(self) -> None:

@@ -1,13 +1,14 @@
 """The arithmetic of a step: forward, backward and the update, with the hooks that lie between them."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from surefoot._errors import TrainingDiverged
@@ -48,7 +49,7 @@ class Step:
         state.y_pred = state.loss = None
         self._fire(on_sample)
         if opens_window:  # after on_sample, where a callback may run a backward pass of its own
-            state.optimizer.zero_grad()
+            self._zero_grad()
         with self._autocast():
             state.y_pred = _predict(state)
             self._fire(on_forward)
@@ -79,7 +80,7 @@ class Step:
         """Clip, then step the optimizer and the scheduler, and leave in `skipped` whether that was vetoed."""
         state = self._state
         if withhold:
-            state.optimizer.zero_grad()  # or the guard would take the step to be still accumulating
+            self._zero_grad()  # or the guard would take the step to be still accumulating
             if state.scaler is not None:
                 state.scaler.update()
             return
@@ -90,31 +91,32 @@ class Step:
         if per_step and not state.skipped and not overflowed:
             state.scheduler.step()
 
-    def replay(self, batch: Any, window: int) -> None:
+    def replay(self, batch: Any, index: int, window: int) -> None:
         """Compute a faulty batch again for the guard to trace. The guard withholds the update."""
-        state = self._state
-        state.replaying = True
-        try:
-            self.forward(batch, opens_window=True)
-            self.backward(window, closes_window=True)
-            self.update()
-        except TrainingDiverged:
-            raise
-        except Exception:
-            logger.exception("The faulty batch could not be computed again, so its diagnosis may be partial.")
-        finally:
-            state.replaying = False
+        with _replaying(self._state, batch_index=index):
+            try:
+                self.forward(batch, opens_window=True)
+                self.backward(window, closes_window=True)
+                self.update()
+            except TrainingDiverged:
+                raise
+            except Exception:
+                logger.exception("The faulty batch could not be computed again, so its diagnosis is partial.")
 
     def loss_fn(self, model: nn.Module, batch: Any) -> Tensor:
         """Compute a batch's loss as the current phase does, and leave the state and the batch as they are."""
-        state = self._state
-        names = ("model", "last_batch", "x", "y_true", "y_pred", "loss", "replaying")
-        saved = {name: state[name] for name in names}
-        state.model, state.replaying = model, True
-        try:
+        with _replaying(self._state, model=model):
             return self.forward(map_tensors(torch.clone, batch))
-        finally:
-            state.update(saved)
+
+    def _zero_grad(self) -> None:
+        optimizer = self._state.optimizer
+        if type(optimizer).zero_grad is not Optimizer.zero_grad:
+            optimizer.zero_grad()
+            return
+        # All that torch's own does, without the profiler range that is nearly all of its cost.
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None
 
     def _clip(self) -> None:
         if self._clip_norm is None and self._clip_value is None:
@@ -138,7 +140,7 @@ class Step:
 
     def _closure(self) -> Tensor:
         state = self._state
-        state.optimizer.zero_grad()
+        self._zero_grad()
         loss = self.loss_fn(state.model, state.last_batch)
         loss.backward()
         self._clip()
@@ -156,6 +158,18 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return (
         batch if pairs is None else rebuild(batch, [(key, to_device(child, device)) for key, child in pairs])
     )
+
+
+@contextmanager
+def _replaying(state: State, **changes: Any) -> Iterator[None]:
+    saved = {
+        name: state[name] for name in ("last_batch", "x", "y_true", "y_pred", "loss", "replaying", *changes)
+    }
+    state.update(changes, replaying=True)
+    try:
+        yield
+    finally:
+        state.update(saved)
 
 
 def _predict(state: State) -> Any:

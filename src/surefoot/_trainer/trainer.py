@@ -139,6 +139,7 @@ class Trainer:
         state = self.state
         self._require_idle()
         state.phase, state.metrics, state.stop_training, state.exception = phase, {}, False, None
+        state.epoch = 0  # also when resuming: torchbearer's schedulers would otherwise take a step too many
         self._running = True
         try:
             yield
