@@ -20,9 +20,7 @@ from surefoot._detect import Detector
 ROWS = 1_000_000
 ROUNDS = 3
 
-PLAIN_READ = (
-    "import csv, sys; rows = csv.reader(open(sys.argv[1])); next(rows); [list(map(float, r)) for r in rows]"
-)
+PLAIN_READ = "import csv, sys; rows = csv.reader(open(sys.argv[1])); next(rows); [list(map(float, r)) for r in rows]"
 
 
 def healthy_rows(count: int) -> list[dict[str, float]]:

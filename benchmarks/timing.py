@@ -8,9 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 
-def take_turns(
-    rivals: Mapping[str, Callable[[], object]], *, rounds: int, warm_up: int = 1
-) -> dict[str, list[float]]:
+def take_turns(rivals: Mapping[str, Callable[[], object]], *, rounds: int, warm_up: int = 1) -> dict[str, list[float]]:
     """Call each rival once per round, rotating who goes first, and return the seconds of each call."""
     names = list(rivals)
     seconds: dict[str, list[float]] = {name: [] for name in names}

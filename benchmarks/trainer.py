@@ -34,9 +34,7 @@ def ours_unguarded(workload, data, progress):
 
 
 def with_torchbearer(workload, data, progress):
-    trial = torchbearer.Trial(
-        workload.model, workload.optimizer, F.cross_entropy, ["loss"], verbose=2 * progress
-    )
+    trial = torchbearer.Trial(workload.model, workload.optimizer, F.cross_entropy, ["loss"], verbose=2 * progress)
     trial.with_train_generator(data).run()
 
 
@@ -100,9 +98,7 @@ def main():
     with warnings.catch_warnings(action="ignore"):
         for progress in (False, True):
             seconds = take_turns({name: epoch(run, progress) for name, run in RIVALS.items()}, rounds=9)
-            title = (
-                f"{STEPS} steps of the small MLP with a running loss, progress {'on' if progress else 'off'}"
-            )
+            title = f"{STEPS} steps of the small MLP with a running loss, progress {'on' if progress else 'off'}"
             print_ratios(title, seconds, against="surefoot, guard on")
 
 

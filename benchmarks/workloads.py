@@ -25,9 +25,7 @@ def classification_loss(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 
 
-def gpt2(
-    *, layers=4, width=256, heads=4, vocabulary=2048, batch_size=8, length=128, device="cpu"
-) -> Workload:
+def gpt2(*, layers=4, width=256, heads=4, vocabulary=2048, batch_size=8, length=128, device="cpu") -> Workload:
     """The reference GPT-2 (3.7 million parameters), in float32 with AdamW."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -62,8 +60,6 @@ def resnet18() -> Workload:
 def mlp(*, width=128, batch_size=32) -> Workload:
     """A small classifier (26,000 parameters) with Adam, on which Python's overhead dominates."""
     torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
-    )
+    model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
     batch = (torch.randn(batch_size, 64), torch.randint(10, (batch_size,)))
     return Workload(model, torch.optim.Adam(model.parameters(), lr=1e-3), batch, classification_loss)

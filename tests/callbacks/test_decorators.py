@@ -32,11 +32,7 @@ def test_a_decorator_fires_at_its_hook(hook):
     decorated = getattr(callbacks, hook)(lambda state: recorder.calls.append("decorated"))
     make(recorder, decorated).fit(batches(2), batches(1))
     calls = recorder.calls
-    assert (
-        [calls[i - 1] for i, call in enumerate(calls) if call == "decorated"]
-        == [hook] * calls.count(hook)
-        != []
-    )
+    assert [calls[i - 1] for i, call in enumerate(calls) if call == "decorated"] == [hook] * calls.count(hook) != []
 
 
 @pytest.mark.parametrize(

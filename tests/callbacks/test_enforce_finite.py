@@ -13,9 +13,7 @@ bad_gradient = add_to_loss(lambda state: (state.y_pred * 0).sqrt().sum())
 
 def test_bad_input_is_raised_with_its_place_and_the_workspace():
     trainer = make(EnforceFinite())
-    with pytest.raises(
-        NonFiniteError, match=r"In training batch 2 of epoch 0: x is nan at index \[2, 1\]"
-    ) as raised:
+    with pytest.raises(NonFiniteError, match=r"In training batch 2 of epoch 0: x is nan at index \[2, 1\]") as raised:
         trainer.fit(batches(bad=[2]))
     rows = {line.split()[0]: line for line in str(raised.value).splitlines()[2:]}
     assert rows["x"].endswith("1 NaN")
@@ -51,9 +49,7 @@ def test_validation_and_keys_of_your_own_are_checked():
     with pytest.raises(NonFiniteError, match="In test batch 1"):
         make(EnforceFinite("loss")).test(batches(bad=[1]))
     with pytest.raises(NonFiniteError, match=r"mine\.kl is inf"):
-        fitted(
-            batches(), on_forward(lambda state: state.update(mine={"kl": math.inf})), EnforceFinite("mine")
-        )
+        fitted(batches(), on_forward(lambda state: state.update(mine={"kl": math.inf})), EnforceFinite("mine"))
 
 
 def test_a_healthy_run_with_in_place_layers_is_unchanged_and_keeps_no_hooks():

@@ -20,15 +20,11 @@ MY_KEY = torchbearer.state_key("kept")
 @theirs.on_forward
 @theirs.on_forward_validation
 def keep(state):
-    state[MY_KEY] = state[torchbearer.Y_PRED].square().mean() * (
-        state[torchbearer.BATCH] + state[torchbearer.EPOCH]
-    )
+    state[MY_KEY] = state[torchbearer.Y_PRED].square().mean() * (state[torchbearer.BATCH] + state[torchbearer.EPOCH])
 
 
 def stop_at(hook):
-    return getattr(theirs, hook)(
-        lambda state: state.update({torchbearer.STOP_TRAINING: state[torchbearer.BATCH] == 1})
-    )
+    return getattr(theirs, hook)(lambda state: state.update({torchbearer.STOP_TRAINING: state[torchbearer.BATCH] == 1}))
 
 
 CALLBACKS = {
@@ -64,9 +60,7 @@ def both(choose, criterion=None):
             history = [dict(epoch) for epoch in trial.with_generators(train, validation).run(4)]
             trial.evaluate()
             trial.run(6)
-        runs.append(
-            (model, recorder.calls, [epoch[name] for epoch in history for name in ("loss", "val_loss")])
-        )
+        runs.append((model, recorder.calls, [epoch[name] for epoch in history for name in ("loss", "val_loss")]))
     return runs
 
 
@@ -86,9 +80,7 @@ def test_mixup_works_with_its_criterion_of_the_state():
 @pytest.mark.parametrize(("accumulate", "good"), [(1, 4), (3, 3)])
 @pytest.mark.parametrize("replays", [0, 1])
 def test_their_terminate_on_nan_stops_cleanly_with_the_weights_intact(accumulate, good, replays, capsys):
-    trainer = fitted(
-        batches(9, bad=[4]), theirs.TerminateOnNaN(), epochs=2, accumulate=accumulate, replays=replays
-    )
+    trainer = fitted(batches(9, bad=[4]), theirs.TerminateOnNaN(), epochs=2, accumulate=accumulate, replays=replays)
     assert "Invalid running_loss, terminating" in capsys.readouterr().out
     assert_same_model(trainer, fitted(batches(9)[:good], accumulate=accumulate))
 

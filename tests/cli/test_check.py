@@ -99,9 +99,7 @@ def test_degenerate_curves_can_be_plotted(capsys, losses):
     assert "-----" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("log.csv", "must end in .png"), ("absent/a.png", "No such file")]
-)
+@pytest.mark.parametrize(("name", "cause"), [("log.csv", "must end in .png"), ("absent/a.png", "No such file")])
 def test_a_plot_that_cannot_be_written_is_bad_input(capsys, name, cause):
     assert main(["check", write(HEALTHY), "--plot", name]) == 2
     assert cause in capsys.readouterr().err
@@ -114,9 +112,7 @@ def test_check_needs_neither_torch_nor_a_unicode_terminal(log):
         for step, loss in enumerate(DEAD):
             writer.add_scalar("loss", loss, step)
     command = [sys.executable, "-X", "importtime", "-m", "surefoot", "check", log]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}
-    )
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "not finite at step 600" in result.stdout
     assert "rich" in imported

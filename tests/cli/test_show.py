@@ -26,9 +26,7 @@ def test_a_folder_gets_an_overview_and_each_story(capsys):
     assert main(["show", "incidents"]) == 0
     out = capsys.readouterr().out
     assert out.startswith("2 faults, 1 spike.")
-    assert "12 fault skipped div at train.py:31 3, 17 40 spike recorded began at step 38" in " ".join(
-        out.split()
-    )
+    assert "12 fault skipped div at train.py:31 3, 17 40 spike recorded began at step 38" in " ".join(out.split())
     assert all(str(each) in out for each in incidents)
 
 

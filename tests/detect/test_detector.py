@@ -73,9 +73,7 @@ def test_a_log_of_a_dozen_rows_far_apart_can_show_a_divergence():
 
 
 def test_a_steep_gradient_moves_the_onset_back_to_before_it():
-    rows = [
-        (step, loss, 50 if step >= 990 else 1) for step, loss in enumerate(scaled(falling(1100), 3, 1000))
-    ]
+    rows = [(step, loss, 50 if step >= 990 else 1) for step, loss in enumerate(scaled(falling(1100), 3, 1000))]
     assert failures(events_in(rows))[0].onset == 989
     assert failures(events_in(row[:2] for row in rows))[0].onset == 999
 
@@ -159,9 +157,7 @@ def test_a_state_of_another_version_is_refused():
         Detector().load_state_dict(Detector().state_dict() | {"version": 2})
 
 
-@given(
-    st.lists(st.tuples(st.integers(1, 1000), st.floats(), st.none() | st.floats(min_value=0)), min_size=20)
-)
+@given(st.lists(st.tuples(st.integers(1, 1000), st.floats(), st.none() | st.floats(min_value=0)), min_size=20))
 def test_any_readings_leave_a_finite_state_and_no_onset_after_its_step(readings):
     detector, step = Detector(), 0
     for gap, loss, grad_norm in readings:

@@ -31,9 +31,7 @@ def test_each_curve_gives_its_labelled_events_and_no_others(curves):
             assert events_in(rows) == [], name
 
 
-@pytest.mark.parametrize(
-    "part", [slice(None, None, 2), slice(1, None, 2), slice(100, None), slice(250, None)]
-)
+@pytest.mark.parametrize("part", [slice(None, None, 2), slice(1, None, 2), slice(100, None), slice(250, None)])
 def test_thinning_or_cropping_a_curve_keeps_its_verdict(curves, part):
     for name, rows, label in curves:
         low, high = label.get("divergence", (None, None))

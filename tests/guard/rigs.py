@@ -107,9 +107,7 @@ class Rig:
 
     def guarded(self, **options):
         options = {"on_fault": "skip", "directory": None} | options
-        self.guard = Guard(
-            self.model, self.optimizer, scheduler=self.scheduler, scaler=self.scaler, **options
-        )
+        self.guard = Guard(self.model, self.optimizer, scheduler=self.scheduler, scaler=self.scaler, **options)
         return self
 
     def train(self, batches, after_step=None):

@@ -43,10 +43,7 @@ def rates_used(rig, batches):
 
 
 def test_a_healthy_run_is_unchanged(options):
-    assert (
-        Rig(scale=4.0).guarded(**options).train(BATCHES[:70]).state()
-        == Rig(scale=4.0).train(BATCHES[:70]).state()
-    )
+    assert Rig(scale=4.0).guarded(**options).train(BATCHES[:70]).state() == Rig(scale=4.0).train(BATCHES[:70]).state()
 
 
 def test_damage_is_rolled_back_exactly_before_the_step_returns(options):
@@ -108,10 +105,7 @@ def test_the_rate_warms_up_again_and_is_halved_when_trouble_returns(make_schedul
     for restored, scale in ((40, 1), (20, 0.5)):
         damage(rig)
         rig.train(BATCHES[:1])
-        factors = [
-            used / rate
-            for used, rate in zip(rates_used(rig, BATCHES[:6]), scheduled[restored:], strict=False)
-        ]
+        factors = [used / rate for used, rate in zip(rates_used(rig, BATCHES[:6]), scheduled[restored:], strict=False)]
         assert factors == pytest.approx([scale * warm for warm in (0.25, 0.5, 0.75, 1, 1, 1)])
         assert rig.guard.lr_scale == scale
 
@@ -141,11 +135,7 @@ def test_a_model_that_was_never_good_is_not_called_restored():
 
 
 def test_snapshots_keep_to_their_budget():
-    rig = (
-        Rig()
-        .guarded(snapshot_directory="snapshots", max_snapshot_bytes=40_000, **ROLLBACK)
-        .train(BATCHES[:101])
-    )
+    rig = Rig().guarded(snapshot_directory="snapshots", max_snapshot_bytes=40_000, **ROLLBACK).train(BATCHES[:101])
     assert [path.name[:14] for path in sorted(Path("snapshots").iterdir())] == [
         "step-000000080",
         "step-000000100",
@@ -254,9 +244,7 @@ class TestOnDisk:
         script = f"from tests.guard.rigs import *; Rig().guarded(**{options}).train(make_batches(2000))"
         script = f"import sys; sys.path.insert(0, {str(request.config.rootpath)!r}); {script}"
         with subprocess.Popen([sys.executable, "-c", script]) as process:
-            while not (
-                any(Path().glob("snapshots/step-*[1-9]-*")) and any(Path().glob("snapshots/partial*"))
-            ):
+            while not (any(Path().glob("snapshots/step-*[1-9]-*")) and any(Path().glob("snapshots/partial*"))):
                 assert process.poll() is None
                 time.sleep(0.001)
             process.kill()

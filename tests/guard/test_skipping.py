@@ -43,9 +43,7 @@ def assert_skips_exactly(faults, count=8, guard=None, **settings):
     rig = Rig(**settings).guarded(**guard or {}).train(batches)
     assert rig.state() == expected
     steps = sorted({index // accumulate for index in faults})
-    assert [(incident.step, incident.action) for incident in rig.guard.incidents] == [
-        (s, "skip") for s in steps
-    ]
+    assert [(incident.step, incident.action) for incident in rig.guard.incidents] == [(s, "skip") for s in steps]
     return rig
 
 

@@ -24,14 +24,10 @@ def test_stop_explains_the_fault_and_leaves_the_model_as_it_was():
     incident = caught.value.incident
     assert rig.guard.incidents == [incident]
     assert (incident.step, incident.kind, incident.action, incident.ranks) == (3, "fault", "stop", [0])
-    assert str(caught.value).startswith(
-        "Training stopped at step 3: the loss is -inf. The model is unchanged."
-    )
+    assert str(caught.value).startswith("Training stopped at step 3: the loss is -inf. The model is unchanged.")
 
 
-@pytest.mark.parametrize(
-    ("fault", "op", "module"), [("forward", "log", None), ("backward", "SqrtBackward0", "")]
-)
+@pytest.mark.parametrize(("fault", "op", "module"), [("forward", "log", None), ("backward", "SqrtBackward0", "")])
 def test_the_replay_names_the_operation_and_line(fault, op, module):
     (incident,) = Rig(clip="norm").guarded().train(make_batches(3, {1: fault})).guard.incidents
     found = incident.diagnosis
@@ -232,9 +228,7 @@ class TestDamage:
                 self.param_groups[0]["params"][0].data[0] = math.nan
 
         rig = Rig(Faulty).guarded()
-        with pytest.raises(
-            TrainingDiverged, match=r"gain came out of the update with 1 NaN\. The state is damaged"
-        ):
+        with pytest.raises(TrainingDiverged, match=r"gain came out of the update with 1 NaN\. The state is damaged"):
             rig.train(make_batches(1), lambda _: pytest.fail("the step returned"))
 
     @pytest.mark.parametrize("optimizer", [optim.Adam, optim.Adamax])
@@ -268,9 +262,7 @@ def test_a_guard_that_never_sees_its_optimizer_says_so(caplog):
     rig = Rig()
     rig.guard = Guard(rig.model, optim.SGD(rig.model.parameters()))
     rig.train(make_batches(2)).train(make_batches(2))
-    assert [record.levelno for record in caplog.records if "never seen" in record.message] == [
-        logging.WARNING
-    ]
+    assert [record.levelno for record in caplog.records if "never seen" in record.message] == [logging.WARNING]
     assert "has not seen its optimizer step" in repr(rig.guard)
 
 

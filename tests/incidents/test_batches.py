@@ -47,12 +47,8 @@ def round_trip(batch):
     return read_archive(FILE, CPU)
 
 
-plain = (
-    st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers() | st.text() | st.binary()
-)
-keys = (
-    st.text(st.characters(), max_size=3) | st.integers() | st.sampled_from(["type", "__metadata__", (1, 2)])
-)
+plain = st.none() | st.booleans() | st.integers() | st.floats() | st.complex_numbers() | st.text() | st.binary()
+keys = st.text(st.characters(), max_size=3) | st.integers() | st.sampled_from(["type", "__metadata__", (1, 2)])
 trees = st.recursive(
     plain | st.builds(torch.arange, st.integers(0, 3)),
     lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(keys, inner),
@@ -175,9 +171,7 @@ def test_an_enum_of_numbers_or_strings_still_equals_its_value():
 
 
 def test_what_was_not_stored_says_so_when_it_is_used():
-    back = round_trip(
-        {"graph": Graph(GRID, 1), "generator": torch.Generator(), "transform": torch.nn.Linear(2, 2)}
-    )
+    back = round_trip({"graph": Graph(GRID, 1), "generator": torch.Generator(), "transform": torch.nn.Linear(2, 2)})
     with pytest.raises(AttributeError, match=r"Graph\.degree was not stored.*batch="):
         back["graph"].degree()
     with pytest.raises(AttributeError, match=r"Linear\.weight was not stored"):

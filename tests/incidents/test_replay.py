@@ -201,9 +201,7 @@ def test_a_fault_in_the_update_replays_and_a_cure_can_be_tried():
         saved.replay(fresh, loss_fn, optimizer=torch.optim.SGD(fresh.parameters()))
 
 
-@pytest.mark.parametrize(
-    ("momentum", "lr", "fault"), [(1e38, 10.0, True), (1.0, 10.0, False), (1e38, 0.1, False)]
-)
+@pytest.mark.parametrize(("momentum", "lr", "fault"), [(1e38, 10.0, True), (1.0, 10.0, False), (1e38, 0.1, False)])
 def test_the_update_uses_the_stored_state_and_learning_rate_of_the_matching_optimizer(momentum, lr, fault):
     model, fresh = nn.Linear(3, 2), nn.Linear(3, 2)
     optimizers = [torch.optim.SGD([p], lr=lr, momentum=0.9) for p in (model.weight, model.bias)]

@@ -68,9 +68,7 @@ def test_saving_draws_no_random_number():
 @pytest.mark.parametrize(("phase", "kept"), [("optimizer", True), (None, True), ("forward", False)])
 def test_optimizer_state_is_kept_only_where_it_could_matter(phase, kept):
     model, saved = nn.Linear(3, 2), incident(diagnosis=Diagnosis(phase=phase))
-    IncidentStore("incidents").save(
-        saved, scene(model=model, optimizers=[torch.optim.Adam(model.parameters())])
-    )
+    IncidentStore("incidents").save(saved, scene(model=model, optimizers=[torch.optim.Adam(model.parameters())]))
     assert ("optimizers" in files_of(saved)) == kept
 
 

@@ -73,9 +73,7 @@ def test_a_browser_runs_nothing_from_the_users_text():
     path.write_text(render_page([explained(text=MARKUP)], title="run"), encoding="utf-8")
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     options = ["--headless", "--no-sandbox", "--user-data-dir=profile", *offline]
-    shown = subprocess.run(
-        ["chromium", *options, "--dump-dom", path.as_uri()], capture_output=True, check=True
-    )
+    shown = subprocess.run(["chromium", *options, "--dump-dom", path.as_uri()], capture_output=True, check=True)
     page = Page(shown.stdout.decode())
     assert "surefoot: run" in page.pieces
     assert f"x.std(){MARKUP}" in page.text

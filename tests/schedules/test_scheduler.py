@@ -153,9 +153,7 @@ def test_the_hugging_face_trainer_steps_it_and_resumes_it():
     def train(checkpoint):
         model, rates = Model(1, 1), []
         optimizer = recording_optimizer(model, rates)
-        arguments = transformers.TrainingArguments(
-            "out", max_steps=6, save_steps=3, use_cpu=True, disable_tqdm=True
-        )
+        arguments = transformers.TrainingArguments("out", max_steps=6, save_steps=3, use_cpu=True, disable_tqdm=True)
         optimizers = (optimizer, Scheduler(optimizer, SCHEDULE))
         data = [{"x": torch.ones(1)}] * 64
         transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers).train(checkpoint)

@@ -22,10 +22,7 @@ def make(*callbacks, **options):
 
 def batches(count=6, *, bad=(), seed=1):
     generator = torch.Generator().manual_seed(seed)
-    data = [
-        (torch.randn(8, 4, generator=generator), torch.randint(3, (8,), generator=generator))
-        for _ in range(count)
-    ]
+    data = [(torch.randn(8, 4, generator=generator), torch.randint(3, (8,), generator=generator)) for _ in range(count)]
     for index in bad:
         data[index][0][2, 1] = torch.nan
     return data

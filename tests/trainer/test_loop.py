@@ -47,9 +47,7 @@ def test_a_run_equals_the_loop_written_by_hand(count, accumulate, clip, autocast
 
     ours = parts()
     options = {"accumulate": accumulate, "autocast": autocast, "guard": guard, "progress": False, **clip}
-    Trainer(*ours, scheduler=torch.optim.lr_scheduler.ExponentialLR(ours[1], 0.9), **options).fit(
-        data, epochs=2
-    )
+    Trainer(*ours, scheduler=torch.optim.lr_scheduler.ExponentialLR(ours[1], 0.9), **options).fit(data, epochs=2)
     assert_same_model(ours[0], model)
 
 
@@ -139,9 +137,7 @@ class Sum(nn.Linear):
 )
 def test_each_form_of_batch_reaches_the_model(form):
     model, a, b = Sum(2, 2), torch.ones(3, 2), torch.rand(3, 2)
-    trainer = Trainer(
-        model, torch.optim.SGD(model.parameters()), lambda y_pred, _: y_pred.sum(), device="cpu"
-    )
+    trainer = Trainer(model, torch.optim.SGD(model.parameters()), lambda y_pred, _: y_pred.sum(), device="cpu")
     assert trainer.evaluate([form(a, b)]) == {"val_loss": pytest.approx(model(a, b).sum().item())}
 
 

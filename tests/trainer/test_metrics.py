@@ -16,11 +16,7 @@ def test_means_weigh_each_sample_alike_and_torchmetrics_see_the_whole_phase():
     trainer = make(metrics={"acc": "acc", "again": F.cross_entropy, "f1": f1})
     history = trainer.fit(batches(seed=2), [(x[:20], y[:20]), (x[20:], y[20:])], epochs=2)
     y_pred = trainer.state.model.eval()(x)
-    assert (
-        history[-1]["val_loss"]
-        == history[-1]["val_again"]
-        == pytest.approx(F.cross_entropy(y_pred, y).item())
-    )
+    assert history[-1]["val_loss"] == history[-1]["val_again"] == pytest.approx(F.cross_entropy(y_pred, y).item())
     assert history[-1]["val_acc"] == pytest.approx((y_pred.argmax(1) == y).float().mean().item())
     assert history[-1]["val_f1"] == pytest.approx(f1(y_pred, y).item())
 

@@ -36,9 +36,7 @@ def run(*extra, own_generator, checkpoint=None, bad=()):
         torch.manual_seed(99)
     data = Noisy(*(torch.cat(column) for column in zip(*batches(bad=bad), strict=True)))
     generator = torch.Generator().manual_seed(3) if own_generator else None
-    trainer.fit(
-        DataLoader(data, 8, shuffle=True, generator=generator), DataLoader(Noisy(*batches(1)[0]), 4), epochs=3
-    )
+    trainer.fit(DataLoader(data, 8, shuffle=True, generator=generator), DataLoader(Noisy(*batches(1)[0]), 4), epochs=3)
     return trainer
 
 

@@ -55,9 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _heading(path: Path, curve: Curve) -> str:
     names = ", ".join(repr(name) for name in curve.columns if name)
-    return (
-        f"{path.name}: steps {curve.steps[0]:,} to {curve.steps[-1]:,}, {len(curve.steps):,} logged ({names})"
-    )
+    return f"{path.name}: steps {curve.steps[0]:,} to {curve.steps[-1]:,}, {len(curve.steps):,} logged ({names})"
 
 
 def _table(events: list[Event]) -> Table:

@@ -15,9 +15,7 @@ from surefoot._records.text import printable
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments."""
-    parser.add_argument(
-        "--directory", type=Path, default="incidents", metavar="DIR", help="default: incidents"
-    )
+    parser.add_argument("--directory", type=Path, default="incidents", metavar="DIR", help="default: incidents")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -72,9 +72,7 @@ class Detector:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on exactly as the detector that gave this state would have."""
         if (version := state.get("version")) != _STATE_VERSION:
-            raise ValueError(
-                f"The detector's state has version {version!r}; this one reads {_STATE_VERSION}."
-            )
+            raise ValueError(f"The detector's state has version {version!r}; this one reads {_STATE_VERSION}.")
         self._baseline = Baseline(**deepcopy(state["baseline"]))
         self._steps = _Steps(**state["steps"])
         self._excursion = Excursion(**state["excursion"]) if state["excursion"] else None
@@ -100,9 +98,7 @@ class Detector:
             self._excursion = Excursion(step)
         return self._judge(self._excursion, step, loss, grad_norm, gap)
 
-    def _judge(
-        self, excursion: Excursion, step: int, loss: float, grad_norm: float, gap: int
-    ) -> Event | None:
+    def _judge(self, excursion: Excursion, step: int, loss: float, grad_norm: float, gap: int) -> Event | None:
         """Weigh a row of an excursion against the baseline, which stands still until the excursion ends."""
         baseline = self._baseline
         rise, gate = loss - baseline.loss, baseline.gate()

@@ -49,13 +49,9 @@ def _given(origin: Origin, facts: Facts) -> tuple[str, str, Cause]:
     if origin.name.endswith(".grad"):
         cure = "An earlier backward pass left it there. Call zero_grad() before accumulating."
     elif "running_" in origin.name:
-        cure = (
-            "An earlier batch spoiled these statistics. Load an earlier checkpoint or reset_running_stats()."
-        )
+        cure = "An earlier batch spoiled these statistics. Load an earlier checkpoint or reset_running_stats()."
     else:
-        cure = (
-            "No batch can cure that. Load an earlier checkpoint, or if this is the first step, initialise it."
-        )
+        cure = "No batch can cure that. Load an earlier checkpoint, or if this is the first step, initialise it."
     return f"{origin.name} had {status} before this step.", cure, "model"
 
 

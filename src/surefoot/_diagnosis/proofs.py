@@ -48,9 +48,7 @@ def surviving_samples(
         def isolate(tensor: Tensor) -> Tensor:
             if id(tensor) not in separate:
                 return tensor
-            return heal(
-                tensor, bad_elements(tensor) & ~axes.elements_of(separate[id(tensor)], tensor, sample)
-            )
+            return heal(tensor, bad_elements(tensor) & ~axes.elements_of(separate[id(tensor)], tensor, sample))
 
         return bool((bad_elements(call.replace(isolate).rehearse()[index]) & elements).any())
 

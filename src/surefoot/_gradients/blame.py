@@ -61,9 +61,7 @@ class _Inquiry:
     def _is_wrong(self, call: Call) -> bool | None:
         """Check a call's inputs and failed parameters; return None if that cannot be done."""
         model = call.callee if isinstance(call.callee, nn.Module) else nn.Module()
-        problem = Problem(
-            model, call.arguments, partial(_weighted_outputs, call), self._replica.problem.on_pass
-        )
+        problem = Problem(model, call.arguments, partial(_weighted_outputs, call), self._replica.problem.on_pass)
         self._replica.reset_modules()
         try:
             with replicate(problem, self._replica.width) as alone:

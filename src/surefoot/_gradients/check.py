@@ -59,9 +59,7 @@ def check_gradients(
         verbose: Print the report, with every tensor and every entry that was compared.
         error_on_failure: Raise `GradientCheckError`, an `AssertionError`, unless the report is ok.
     """
-    options = Options(
-        method=method, step_size=step_size, only=only, verbose=verbose, error_on_failure=error_on_failure
-    )
+    options = Options(method=method, step_size=step_size, only=only, verbose=verbose, error_on_failure=error_on_failure)
     model = _checkable(model)
     with Meter() as meter, _uncompiled():
         report = _Check(Problem(model, batch, loss_fn, meter.count_pass), options, meter).run()
@@ -108,8 +106,7 @@ class _Check:
             names = self._options.select([*(target.name for target in own.targets), *own.unsupported])
             baseline = Baseline.measure(own)
         self._checks = {
-            name: TensorCheck(name, "inconclusive", "only dense and COO tensors can be checked")
-            for name in names
+            name: TensorCheck(name, "inconclusive", "only dense and COO tensors can be checked") for name in names
         }
         del own  # its copy of the model
         if math.isfinite(baseline.loss):
@@ -132,9 +129,7 @@ class _Check:
             self._checks |= {check.name: check for check in self._examine(wide, self._checks, persist=True)}
         del wide
         self._blame(width, [name for name, check in self._checks.items() if check.verdict == "failed"])
-        self._recheck(
-            [n for n in departures if n in self._checks and self._checks[n].verdict != "failed"], baseline
-        )
+        self._recheck([n for n in departures if n in self._checks and self._checks[n].verdict != "failed"], baseline)
         return width or baseline.dtype
 
     def _recheck(self, names: Collection[str], baseline: Baseline) -> None:

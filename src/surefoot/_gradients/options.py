@@ -27,18 +27,14 @@ class Options:
         if step is not None and (isinstance(step, bool) or not isinstance(step, Real)):
             raise TypeError(f"step_size must be a number or None, not {step!r}.")
         if step is not None and not 0 <= step < math.inf:
-            raise ValueError(
-                f"step_size must be positive and finite, or 0 or None to choose one, not {step}."
-            )
+            raise ValueError(f"step_size must be positive and finite, or 0 or None to choose one, not {step}.")
         if self.only is not None:
             object.__setattr__(self, "only", as_names("only", self.only))
 
     def select(self, names: Sequence[str]) -> list[str]:
         """Return the names to check. A pattern that matches none is refused, since it would pass unseen."""
         if not names:
-            raise ValueError(
-                "Nothing to check: no parameter, and no tensor in the batch, requires gradients."
-            )
+            raise ValueError("Nothing to check: no parameter, and no tensor in the batch, requires gradients.")
         if self.only is None:
             return list(names)
         for pattern in self.only or [""]:

@@ -34,9 +34,7 @@ def restore_optimizer_state(optimizer: Optimizer, saved: dict[int, dict[str, Any
             continue
         counts_on_device = group.get("fused") or group.get("capturable")
         optimizer.state[parameter] = {
-            key: _restored(
-                value, live.get(key), None if key == "step" and not counts_on_device else parameter
-            )
+            key: _restored(value, live.get(key), None if key == "step" and not counts_on_device else parameter)
             for key, value in saved[index].items()
         }
 
@@ -44,12 +42,7 @@ def restore_optimizer_state(optimizer: Optimizer, saved: dict[int, dict[str, Any
 def _restored(saved: Any, live: Any, parameter: Tensor | None) -> Any:
     """Return saved values in the live tensor if there is one, and otherwise laid out as `parameter` is."""
     if isinstance(saved, Tensor):
-        if (
-            live is None
-            and parameter is not None
-            and not saved.is_sparse
-            and saved.shape == local(parameter).shape
-        ):
+        if live is None and parameter is not None and not saved.is_sparse and saved.shape == local(parameter).shape:
             live = torch.empty_like(parameter, dtype=saved.dtype)
         if isinstance(live, Tensor) and live.dtype == saved.dtype:
             overwrite(live, saved)
@@ -60,11 +53,7 @@ def _restored(saved: Any, live: Any, parameter: Tensor | None) -> Any:
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
     """Return a copy of each parameter group's learning rate and other settings."""
     return [
-        {
-            key: value.clone() if isinstance(value, Tensor) else value
-            for key, value in group.items()
-            if key != "params"
-        }
+        {key: value.clone() if isinstance(value, Tensor) else value for key, value in group.items() if key != "params"}
         for group in optimizer.param_groups
     ]
 

@@ -43,9 +43,7 @@ class SizedWatch(Watch[T]):
         return len(self._iterable)  # type: ignore[arg-type]
 
 
-def guarded_step(
-    engine: Engine, batch: T, loss_fn: Callable[[Any, T], Tensor], max_norm: float | None
-) -> Tensor:
+def guarded_step(engine: Engine, batch: T, loss_fn: Callable[[Any, T], Tensor], max_norm: float | None) -> Tensor:
     """Run one whole step and return its loss."""
 
     def loss_of(batch: T) -> Tensor:

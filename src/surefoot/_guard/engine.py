@@ -79,9 +79,7 @@ class Engine:
             self._hooks.follow_parameters()
             self._undo.mark(random_state)
             self._window = Window()
-        self.item = Item(
-            KeptBatch(item, random_state, clone=self._edits_batches is not False, numbered=numbered)
-        )
+        self.item = Item(KeptBatch(item, random_state, clone=self._edits_batches is not False, numbered=numbered))
         self._window.items.append(self.item)
         self._in_item, self.skipped = True, self._window.fault is not None
         self.reminders.count_item()

@@ -47,9 +47,7 @@ class Inspector:
             return sys.float_info.max
         return total
 
-    def before_update(
-        self, window: Window, step: int, optimizer: Optimizer | None, overflow: bool
-    ) -> Evidence:
+    def before_update(self, window: Window, step: int, optimizer: Optimizer | None, overflow: bool) -> Evidence:
         """Look at a window before an optimizer steps or, given none, at its losses and buffers alone."""
         run = self._run
         losses, watched = _observed(window)
@@ -83,9 +81,7 @@ class Inspector:
         gradients_matter = (optimizer is not None and not found_inf) or left_over
         suspicious = not math.isfinite(loss + other + weights + (gradient + own if gradients_matter else 0))
         norm = math.sqrt(own) / scale if saw_backward and scale else math.sqrt(gradient)
-        reading = Reading(
-            step, loss / count if count else None, *((norm, rate) if optimizer else (None, None))
-        )
+        reading = Reading(step, loss / count if count else None, *((norm, rate) if optimizer else (None, None)))
         verdict = risk.assess(
             understood=not unknown, wild=wild, half=half, rate=all_rates, gradient=gradient, weights=weights
         )
@@ -98,9 +94,7 @@ class Inspector:
         """
         return parameters_of(optimizer) if optimizer and self._run.scaler else self._run.parameters()
 
-    def _inputs(
-        self, optimizer: Optimizer, stepping: list[Tensor], step: int, understood: bool
-    ) -> list[Tensor]:
+    def _inputs(self, optimizer: Optimizer, stepping: list[Tensor], step: int, understood: bool) -> list[Tensor]:
         if step % _FULL_SCAN_STEPS == 0:
             return [p for p in parameters_of(optimizer) if p.requires_grad] + state_tensors(optimizer)
         if not understood:

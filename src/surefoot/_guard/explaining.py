@@ -68,9 +68,7 @@ class Replay:
         culprit.random_state.restore()
         with logged_failure():
             optimizers = self._optimizers() or None
-            self._found = diagnose(
-                run.model, culprit.recover(), lambda _, b: loss_fn(b), optimizer=optimizers
-            )
+            self._found = diagnose(run.model, culprit.recover(), lambda _, b: loss_fn(b), optimizer=optimizers)
             self._complete = True
 
     def observe(self, name: str, value: Any) -> None:
@@ -109,9 +107,7 @@ class Replay:
                 seen = fault.diagnosis
                 fault.diagnosis = replace(found, harm=seen.harm, tensors=found.tensors or seen.tensors)
         elif all(reports.get(rank) == (None, True) for rank in fault.ranks):
-            fault.diagnosis = replace(
-                fault.diagnosis, reproduced=False, cause="transient", hint=_NOT_REPRODUCED
-            )
+            fault.diagnosis = replace(fault.diagnosis, reproduced=False, cause="transient", hint=_NOT_REPRODUCED)
 
 
 _NOT_REPRODUCED = (

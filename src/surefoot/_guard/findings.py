@@ -114,9 +114,7 @@ class Examiner:
                 return _Finding(Diagnosis(phase="forward", tensor=name, harm=harm, tensors=table), index)
         return None
 
-    def _bad_gradients(
-        self, window: Window, optimizer: Optimizer | None, scale: float | None
-    ) -> _Finding | None:
+    def _bad_gradients(self, window: Window, optimizer: Optimizer | None, scale: float | None) -> _Finding | None:
         judged = {id(p): p.grad for p in self._inspector.judged_parameters(optimizer) if p.grad is not None}
         named = [(name, judged[id(p)]) for name, p in self._run.named_parameters().items() if id(p) in judged]
         bad = [(name, gradient) for name, gradient in named if not is_finite(gradient)]
@@ -134,9 +132,7 @@ class Examiner:
         else:
             return None
         if scale is not None:
-            diagnosis = replace(
-                diagnosis, harm=f"the loss scale has collapsed to {scale:g} and {diagnosis.harm}"
-            )
+            diagnosis = replace(diagnosis, harm=f"the loss scale has collapsed to {scale:g} and {diagnosis.harm}")
         return _Finding(diagnosis, len(window.items) - 1 if item is None else item, own=item is not None)
 
 

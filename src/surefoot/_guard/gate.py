@@ -45,9 +45,7 @@ class Gate:
         if isinstance(optimizer, LBFGS):  # it moves the parameters between evaluations, any of which may fail
             self._undo.save_update(optimizer)
 
-    def judge(
-        self, window: Window, step: int, optimizer: Optimizer | None = None, overflow: bool = False
-    ) -> None:
+    def judge(self, window: Window, step: int, optimizer: Optimizer | None = None, overflow: bool = False) -> None:
         """Judge a window before this optimizer's update or, given none, on its losses and buffers alone."""
         again = optimizer in window.reached
         if optimizer and not again:
@@ -61,9 +59,7 @@ class Gate:
         self._note_reading(window, optimizer, evidence.reading)
         self._risk = evidence.risk if optimizer and not evidence.overflow else None
         if fault := self._examiner.before_update(window, optimizer, evidence):
-            if (
-                optimizer and again
-            ):  # it comes from weights that a replay, which withholds updates, never sees
+            if optimizer and again:  # it comes from weights that a replay, which withholds updates, never sees
                 fault.replayable = False
                 if fault.damaged and self._undo.covers(optimizer):
                     fault = self._examiner.after_update(window, optimizer) or fault
@@ -81,9 +77,7 @@ class Gate:
             return
         if self._risk is Risk.NONE:
             self._inspector.vouch_for(optimizer)
-        elif self._inspector.after_update(optimizer) and (
-            fault := self._examiner.after_update(window, optimizer)
-        ):
+        elif self._inspector.after_update(optimizer) and (fault := self._examiner.after_update(window, optimizer)):
             fault.damaged = not self._undo.covers(optimizer)
             self._reject(window, fault)
             return

@@ -131,9 +131,7 @@ class Guard:
         for name, value in metrics.items():
             self._engine.observe(name, value)
 
-    def step(
-        self, batch: T, loss_fn: Callable[[Any, T], Tensor], *, max_grad_norm: float | None = None
-    ) -> Tensor:
+    def step(self, batch: T, loss_fn: Callable[[Any, T], Tensor], *, max_grad_norm: float | None = None) -> Tensor:
         """Run one whole step, with the guard's scaler and schedulers, and return its detached loss.
 
         `loss_fn(model, batch)` returns the loss. After a fault it is called again, as often as it takes to

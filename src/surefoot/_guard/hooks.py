@@ -46,9 +46,7 @@ class Hooks:
         if self._run.parallel.sharded:
             return
         trained = [
-            parameter
-            for parameter in self._run.parameters()
-            if not is_lazy(parameter) and parameter.requires_grad
+            parameter for parameter in self._run.parameters() if not is_lazy(parameter) and parameter.requires_grad
         ]
         if (watched := list(map(id, trained))) != self._watched:
             self._watched = watched

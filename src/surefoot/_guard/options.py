@@ -53,13 +53,9 @@ class Options:
         self._require("min_scale", isinstance(scale, (int, float)) and 0 < scale < math.inf, "above 0")
         self._require("save_batch", isinstance(self.save_batch, bool), "True or False")
         for name in ("directory", "snapshot_directory"):
-            self._require(
-                name, isinstance(getattr(self, name), (str, os.PathLike, type(None))), "a path or None"
-            )
+            self._require(name, isinstance(getattr(self, name), (str, os.PathLike, type(None))), "a path or None")
         if not self.rolls_back:
-            self._require(
-                "snapshot_directory", self.snapshot_directory is None, 'None unless a policy is "rollback"'
-            )
+            self._require("snapshot_directory", self.snapshot_directory is None, 'None unless a policy is "rollback"')
 
     def _require(self, name: str, met: bool, wanted: str) -> None:
         if not met:

@@ -37,7 +37,5 @@ def decide_fault(options: Options, tally: Tally, *, damaged: bool, applied: bool
         return Decision(escalation, f"That makes {tally.in_a_row} bad steps in a row ({limit}).")
     if len(tally.recent) / RECENT_STEPS > options.max_skip_share:
         limit = f"max_skip_share={options.max_skip_share}"
-        return Decision(
-            escalation, f"That makes {len(tally.recent)} bad steps of the last {RECENT_STEPS} ({limit})."
-        )
+        return Decision(escalation, f"That makes {len(tally.recent)} bad steps of the last {RECENT_STEPS} ({limit}).")
     return Decision("warn" if applied else "skip")

@@ -98,9 +98,7 @@ class Recovery:
         self._shelf.drop([later for later in self._shelf.steps() if later > restored])
         sentence = f"The state from before step {restored} is restored."
         if spent:
-            return Outcome(
-                restored, False, f"{episode.tries} rollbacks did not cure it (max_rollbacks). {sentence}"
-            )
+            return Outcome(restored, False, f"{episode.tries} rollbacks did not cure it (max_rollbacks). {sentence}")
         if episode.tries:
             sentence += f" {self._rate.lower(readings, onset, episode.usual_rate)}"
         self._rate.warm_up_again()
@@ -127,12 +125,8 @@ class Recovery:
             except ValueError as error:
                 logger.warning("A snapshot is passed over: %s", error)
                 continue
-            if not self._owns_shelf and any(
-                problems := run.ranks.gather(snapshot.mismatch(run, state)).values()
-            ):
-                raise ValueError(
-                    f"the snapshot of step {step} is of another run: {next(filter(None, problems))}"
-                )
+            if not self._owns_shelf and any(problems := run.ranks.gather(snapshot.mismatch(run, state)).values()):
+                raise ValueError(f"the snapshot of step {step} is of another run: {next(filter(None, problems))}")
             snapshot.restore(run, self._detector, state)
             # Damage in memory can be older than the step that found it.
             tensors = [parameter for parameter in run.parameters() if parameter.requires_grad]
@@ -173,9 +167,7 @@ class Recovery:
 
 def _by_preference(steps: list[int], latest: int, onset: int) -> list[int]:
     """Order the snapshots from before the onset: from `latest` backwards, and then those just after it."""
-    return [step for step in reversed(steps) if step <= latest] + [
-        step for step in steps if latest < step <= onset
-    ]
+    return [step for step in reversed(steps) if step <= latest] + [step for step in steps if latest < step <= onset]
 
 
 def thin(steps: list[int], room: int, every: int) -> list[int]:

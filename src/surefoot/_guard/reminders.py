@@ -36,9 +36,7 @@ class Reminders:
             )
 
     def observed_too_late(self) -> None:
-        self._warn(
-            "With several ranks, what is observed after optimizer.step() is not checked. Observe it before."
-        )
+        self._warn("With several ranks, what is observed after optimizer.step() is not checked. Observe it before.")
 
     def _warn(self, message: str) -> None:
         if message not in self._given:

@@ -17,9 +17,7 @@ Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
 class Run:
     """The models, optimizers, schedulers, scaler and ranks of one run."""
 
-    def __init__(
-        self, model: Models, optimizer: Any, scheduler: Any, scaler: Any, process_group: Any
-    ) -> None:
+    def __init__(self, model: Models, optimizer: Any, scheduler: Any, scaler: Any, process_group: Any) -> None:
         given = _as_list(optimizer)
         _refuse_unsupported([model, *given])
         #: The model as it was passed, which is what a loss function expects.
@@ -42,9 +40,7 @@ class Run:
 
     def parameters(self) -> list[Tensor]:
         """Return the parameters that the optimizers hold now."""
-        return [
-            p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]
-        ]
+        return [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
 
     def named_parameters(self) -> dict[str, Tensor]:
         """Return the model's parameters, and any others that an optimizer holds, such as a temperature."""
@@ -104,9 +100,7 @@ def _as_module(model: Models) -> nn.Module:
         return model
     members = model.values() if isinstance(model, Mapping) else _as_list(model)
     if not members or not all(isinstance(member, nn.Module) for member in members):
-        raise TypeError(
-            f"model must be a torch.nn.Module, or a list or dict of them, not {type(model).__name__}"
-        )
+        raise TypeError(f"model must be a torch.nn.Module, or a list or dict of them, not {type(model).__name__}")
     return nn.ModuleDict(model) if isinstance(model, Mapping) else nn.ModuleList(model)
 
 
@@ -116,9 +110,7 @@ def _innermost(optimizer: Any) -> Optimizer:
         optimizer = optimizer.optimizer
     _refuse_unsupported([optimizer])
     if not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer or a list of them, not {type(optimizer).__name__}"
-        )
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer or a list of them, not {type(optimizer).__name__}")
     return optimizer
 
 
@@ -130,6 +122,4 @@ def _enabled(scaler: Any) -> torch.amp.GradScaler | None:
 
 def _refuse_unsupported(parts: list[Any]) -> None:
     if name := unsupported_set_up(parts):
-        raise ValueError(
-            f"surefoot cannot guard a run that uses {name}. It supports DDP and FSDP2 (fully_shard)."
-        )
+        raise ValueError(f"surefoot cannot guard a run that uses {name}. It supports DDP and FSDP2 (fully_shard).")

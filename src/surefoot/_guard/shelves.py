@@ -59,9 +59,7 @@ class DiskShelf:
         self._suffix = f"-rank{run.ranks.rank}-of{run.ranks.size}.pt"
 
     def steps(self) -> list[int]:
-        names = (
-            re.fullmatch(rf"step-(\d+){self._suffix}", path.name) for path in self.directory.glob("step-*")
-        )
+        names = (re.fullmatch(rf"step-(\d+){self._suffix}", path.name) for path in self.directory.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
     def put(self, step: int, state: State, evict: list[int]) -> None:
@@ -73,9 +71,7 @@ class DiskShelf:
             failure = str(error) or repr(error)
         failures = [failure for failure in self._ranks.gather(failure).values() if failure]
         if failures:
-            logger.warning(
-                "The snapshot of step %d could not be written to %s: %s", step, self.directory, failures[0]
-            )
+            logger.warning("The snapshot of step %d could not be written to %s: %s", step, self.directory, failures[0])
         self.drop([step] if failures else evict)
 
     def _write(self, step: int, state: State) -> None:
@@ -89,9 +85,7 @@ class DiskShelf:
                 os.fsync(file.fileno())
             # A scheduler may keep objects that only running code could load. Better to learn that now.
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
-                raise ValueError(
-                    f"the state holds {unsafe[0]}; allow it with torch.serialization.add_safe_globals"
-                )
+                raise ValueError(f"the state holds {unsafe[0]}; allow it with torch.serialization.add_safe_globals")
             partial.replace(self._file(step))
         finally:
             partial.unlink(missing_ok=True)
@@ -101,9 +95,7 @@ class DiskShelf:
         try:
             state = torch.load(self._file(step), map_location="cpu", weights_only=True)
             if state["version"] != _VERSION:
-                failure = (
-                    f"it has format version {state['version']}, and this surefoot reads version {_VERSION}"
-                )
+                failure = f"it has format version {state['version']}, and this surefoot reads version {_VERSION}"
         except Exception as error:
             failure = str(error).partition("\n")[0] or repr(error)
         if failures := [failure for failure in self._ranks.gather(failure).values() if failure]:

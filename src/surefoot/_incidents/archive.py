@@ -27,9 +27,7 @@ class Archive:
     @property
     def nbytes(self) -> int:
         """The size of the file, slightly overestimated."""
-        entries = (
-            tensor.nbytes + len(key) + _HEADER_BYTES_PER_TENSOR for key, tensor in self._tensors.items()
-        )
+        entries = (tensor.nbytes + len(key) + _HEADER_BYTES_PER_TENSOR for key, tensor in self._tensors.items())
         return len(json.dumps(self._metadata)) + _HEADER_BYTES_PER_TENSOR + sum(entries)
 
     def write(self, path: Path) -> None:

@@ -49,10 +49,7 @@ def optimizers(scene: Scene) -> list[dict[str, Any]] | None:
         {
             "class": type(optimizer).__name__,
             "lr": {
-                names[p]: group.get("lr")
-                for group in optimizer.param_groups
-                for p in group["params"]
-                if p in names
+                names[p]: group.get("lr") for group in optimizer.param_groups for p in group["params"] if p in names
             },
             "state": {names[p]: state for p, state in optimizer.state.items() if p in names},
         }

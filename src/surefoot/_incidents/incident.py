@@ -67,7 +67,5 @@ class Incident:
 
     def _repr_html_(self) -> str:
         headline = f"<p><strong>{html.escape(printable(self.message))}</strong></p>"
-        place = (
-            f"<p>Saved to {html.escape(printable(short_path(self.directory)))}</p>" if self.directory else ""
-        )
+        place = f"<p>Saved to {html.escape(printable(short_path(self.directory)))}</p>" if self.directory else ""
         return f"<div>{headline}{self.diagnosis._repr_html_() if self.diagnosis else ''}{place}</div>"

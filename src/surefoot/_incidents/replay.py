@@ -118,9 +118,7 @@ def _lend_modes(undo: ExitStack, model: nn.Module, setup: dict[str, Any]) -> Non
 def _lend_weights(undo: ExitStack, folder: Path, model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
     modules, tensors = modules_by_name(model), parameters_by_name(model) | buffers_by_name(model)
     if not all(map(is_ordinary, tensors.values())):
-        raise IncidentError(
-            f"Cannot replay {folder} on a sharded or meta model. Build it whole, in one process."
-        )
+        raise IncidentError(f"Cannot replay {folder} on a sharded or meta model. Build it whole, in one process.")
     # Autocast remembers its casts of parameters, and cannot tell that their values were swapped.
     torch.clear_autocast_cache()
     undo.callback(torch.clear_autocast_cache)

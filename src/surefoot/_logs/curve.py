@@ -49,9 +49,7 @@ def assemble(columns: Columns) -> Curve:
         columns.notes.append(_repeats_note(losses.values(), loss_at.values(), len(losses) - len(loss_at)))
     _mark_dead_steps(loss_at, norm_at, columns.notes)
     order = sorted(loss_at)
-    return Curve(
-        order, [loss_at[step] for step in order], list(map(norm_at.get, order)), chosen, columns.notes
-    )
+    return Curve(order, [loss_at[step] for step in order], list(map(norm_at.get, order)), chosen, columns.notes)
 
 
 def _parse(columns: Columns, name: str | None, convert: Callable[[Any, bool], _Number]) -> dict[int, _Number]:
@@ -74,9 +72,7 @@ def _epochs(columns: Columns, name: str | None) -> dict[int, float]:
         return {}
 
 
-def _count_through_epochs(
-    steps: dict[int, int], losses: dict[int, float], columns: Columns, name: str | None
-) -> None:
+def _count_through_epochs(steps: dict[int, int], losses: dict[int, float], columns: Columns, name: str | None) -> None:
     """Renumber steps that start again with each epoch, which would otherwise pass for resumes."""
     logged = [steps[place] for place in losses]
     if logged == sorted(logged):
@@ -97,9 +93,7 @@ def _without_steps(
 ) -> tuple[Choice, dict[int, int]]:
     """Number the losses by epoch if each has its own, or else by row."""
     epochs = {
-        place: int(epoch)
-        for place, epoch in _epochs(columns, name).items()
-        if place in losses and epoch.is_integer()
+        place: int(epoch) for place, epoch in _epochs(columns, name).items() if place in losses and epoch.is_integer()
     }
     if len(set(epochs.values())) == len(losses):
         return chosen._replace(step=name), epochs
@@ -118,9 +112,7 @@ def _mark_dead_steps(loss_at: dict[int, float], norm_at: dict[int, float], notes
     overflows = [step for step, norm in norm_at.items() if not math.isfinite(norm) and step in loss_at]
     if dead := [step for step in overflows if loss_at[step] == 0]:
         loss_at.update(dict.fromkeys(dead, math.nan))
-        notes.append(
-            "A loss of 0 with a non-finite gradient norm was read as NaN, as transformers logs it so."
-        )
+        notes.append("A loss of 0 with a non-finite gradient norm was read as NaN, as transformers logs it so.")
     if alive := [step for step in overflows if math.isfinite(loss_at[step])]:
         notes.append(
             f"Rows with a finite loss and a non-finite gradient norm: {len(alive):,}, the first at step "

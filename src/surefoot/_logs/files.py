@@ -14,18 +14,14 @@ MAX_BYTES = 512 * 2**20
 _IN_FOLDER = ("trainer_state.json", "metrics.csv", "*tfevents*")
 
 
-def read_curve(
-    path: Path, *, step: str | None = None, loss: str | None = None, grad_norm: str | None = None
-) -> Curve:
+def read_curve(path: Path, *, step: str | None = None, loss: str | None = None, grad_norm: str | None = None) -> Curve:
     """Read a log, or the log in a folder. Columns that are not named are found by their names."""
     try:
         return assemble(_read(_files(path), Choice(step, loss, grad_norm)))
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise UsageError(
-            f"Cannot read {path}: it is not UTF-8 text. Unpack it, or save it as UTF-8."
-        ) from error
+        raise UsageError(f"Cannot read {path}: it is not UTF-8 text. Unpack it, or save it as UTF-8.") from error
     except UsageError as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
 
@@ -53,7 +49,5 @@ def _read(paths: list[Path], asked: Choice) -> Columns:
         raise UsageError("it is empty.")
     if "\0" in text:
         raise UsageError("it holds null bytes, so it is not a text log.")
-    is_json = paths[0].suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(
-        ("{", "[{")
-    )
+    is_json = paths[0].suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "[{"))
     return read_json(text, asked) if is_json else read_delimited(text, asked)

@@ -96,9 +96,7 @@ def as_html(diagnosis: "Diagnosis") -> str:
         )
         for hop in diagnosis.spread
     ]
-    tensors: list[tuple[object, ...]] = [
-        (t.name, list(t.shape), t.dtype, t.status) for t in diagnosis.tensors
-    ]
+    tensors: list[tuple[object, ...]] = [(t.name, list(t.shape), t.dtype, t.status) for t in diagnosis.tensors]
     parts.append(_table("How it spread", ("operation", "module", "line", "bad values"), hops))
     parts.append(_table("Tensors", ("name", "shape", "dtype", "values"), tensors))
     return f"<div>{''.join(parts)}</div>"

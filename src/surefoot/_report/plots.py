@@ -83,9 +83,7 @@ def _draw_events(axes: Axes, incident: Incident, earlier: Sequence[Incident]) ->
         axes.axvline(incident.onset, color=_AMBER, linewidth=1, linestyle="--", label=label)
     if incident.restored_step is not None:
         label = f"rolled back to step {incident.restored_step}"
-        axes.axvspan(
-            incident.restored_step, incident.step, color=_AMBER, alpha=0.14, linewidth=0, label=label
-        )
+        axes.axvspan(incident.restored_step, incident.step, color=_AMBER, alpha=0.14, linewidth=0, label=label)
     for other in earlier:
         if other.restored_step is not None and _happened_within(other, incident):
             start = max(other.restored_step, incident.history[0].step)

@@ -34,9 +34,7 @@ def tally(incidents: Sequence[Incident]) -> str:
 
 def overview(incidents: Sequence[Incident]) -> Table:
     """One row for each incident."""
-    rows = [
-        (str(i.step), i.kind, _ACTIONS[i.action], _origin(i), _samples(i.diagnosis, 6)) for i in incidents
-    ]
+    rows = [(str(i.step), i.kind, _ACTIONS[i.action], _origin(i), _samples(i.diagnosis, 6)) for i in incidents]
     return _table(("Step", "Kind", "Action", "Origin", "Samples"), rows)
 
 
@@ -77,10 +75,7 @@ def spread(diagnosis: Diagnosis, *, with_source: bool = True) -> Table:
 
 def tensors(summaries: Sequence[TensorSummary]) -> Table:
     """Each tensor's state and the range of its finite values."""
-    rows = [
-        (s.name, s.status, str(list(s.shape)), s.dtype, _number(s.minimum), _number(s.maximum))
-        for s in summaries
-    ]
+    rows = [(s.name, s.status, str(list(s.shape)), s.dtype, _number(s.minimum), _number(s.maximum)) for s in summaries]
     return _table(("Tensor", "State", "Shape", "Type", "Least", "Greatest"), rows)
 
 

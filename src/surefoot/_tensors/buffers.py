@@ -27,10 +27,7 @@ class SavedBuffers:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._owners = [
-            (path, child._buffers)
-            for module in modules
-            for path, child in module.named_modules()
-            if child._buffers
+            (path, child._buffers) for module in modules for path, child in module.named_modules() if child._buffers
         ]
         self._slots: list[_Slot] = []
         self._copies: list[Tensor] = []
@@ -107,9 +104,7 @@ class SavedBuffers:
         return [
             (join(slot.path, slot.name), buffer)
             for slot, saved in zip(self._slots, self._copies, strict=True)
-            if (buffer := slot.owner.get(slot.name)) is not None
-            and not is_finite(buffer)
-            and is_finite(saved)
+            if (buffer := slot.owner.get(slot.name)) is not None and not is_finite(buffer) and is_finite(saved)
         ]
 
 
@@ -118,9 +113,7 @@ def overwrite(tensor: Tensor, saved: Tensor) -> None:
     target = local(tensor)
     if target.shape != saved.shape or target.layout is not torch.strided:
         target.data = saved.to(target.device, copy=True)
-    elif 0 not in target.stride() or not torch.equal(
-        target, saved.to(target.device)
-    ):  # expanded ones refuse writes
+    elif 0 not in target.stride() or not torch.equal(target, saved.to(target.device)):  # expanded ones refuse writes
         with torch.inference_mode(target.is_inference()):
             target.data.copy_(saved)
 

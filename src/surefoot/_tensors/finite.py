@@ -116,12 +116,7 @@ def _is_finite_number(value: Any) -> bool:
     if isinstance(value, (np.ndarray, np.generic)):
         if value.dtype.kind not in "fc" or not value.size:
             return True
-        if (
-            type(value) is np.ndarray
-            and value.flags.carray
-            and value.dtype.isnative
-            and value.dtype.char in "efdFD"
-        ):
+        if type(value) is np.ndarray and value.flags.carray and value.dtype.isnative and value.dtype.char in "efdFD":
             return is_finite(torch.from_numpy(value))
         parts = (value.real, value.imag) if value.dtype.kind == "c" else (value,)
         return all(np.isfinite(np.ma.filled(end, 0)) for part in parts for end in (part.min(), part.max()))

@@ -59,9 +59,7 @@ class DataParallel:
 
     def __init__(self, model: nn.Module) -> None:
         self._wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-        states = [
-            module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state")
-        ]  # type: ignore[operator]
+        states = [module._get_fsdp_state() for module in model.modules() if hasattr(module, "_get_fsdp_state")]  # type: ignore[operator]
         groups = [group for state in states for group in _parameter_groups(state)]
         self._groups = list({id(group): group for group in groups}.values())
 

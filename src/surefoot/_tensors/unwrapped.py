@@ -19,9 +19,7 @@ def as_module(model: Models) -> nn.Module:
         return model
     members = model.values() if isinstance(model, Mapping) else model if isinstance(model, Sequence) else ()
     if not members or not all(isinstance(member, nn.Module) for member in members):
-        raise TypeError(
-            f"model must be a torch.nn.Module, or a list or dict of them, not {type(model).__name__}"
-        )
+        raise TypeError(f"model must be a torch.nn.Module, or a list or dict of them, not {type(model).__name__}")
     return nn.ModuleDict(model) if isinstance(model, Mapping) else nn.ModuleList(model)
 
 

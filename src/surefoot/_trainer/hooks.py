@@ -31,8 +31,7 @@ class Hooks:
                     "or subclass Callback."
                 )
         self._methods = {
-            hook: [(id(c), getattr(c, hook)) for c in self._callbacks if _overrides(c, hook)]
-            for hook in HOOKS
+            hook: [(id(c), getattr(c, hook)) for c in self._callbacks if _overrides(c, hook)] for hook in HOOKS
         }
         #: By id, whether a callback has ever changed a step. One that has not yet run in a step is absent.
         self._changes_steps: dict[int, bool] = {}

@@ -57,9 +57,7 @@ class Meter:
         state = self._state
         values = {"loss": state.loss.item()}
         # A metric may well raise on NaN, and must not end a run that the guard is about to save.
-        doomed = state.phase == "train" and (
-            state.skipped or (state.guard and not math.isfinite(values["loss"]))
-        )
+        doomed = state.phase == "train" and (state.skipped or (state.guard and not math.isfinite(values["loss"])))
         if self._functions and not doomed:
             with torch.no_grad():
                 values |= {name: self._measure(name) for name in self._functions}

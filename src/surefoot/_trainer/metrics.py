@@ -35,9 +35,7 @@ def name_metrics(metrics: Metrics) -> dict[str, Metric]:
     pairs = metrics.items() if hasattr(metrics, "items") else [(_own_name(m), m) for m in metrics]
     named: dict[str, Metric] = {}
     for name, metric in pairs:
-        if name == "loss" and isinstance(
-            metric, str
-        ):  # torchbearer's users ask for it; here it is always kept
+        if name == "loss" and isinstance(metric, str):  # torchbearer's users ask for it; here it is always kept
             continue
         if name in named or name in ("loss", "skipped"):
             raise ValueError(f"The metric name {name!r} is taken. Pass a dict to choose the names.")

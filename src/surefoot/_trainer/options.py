@@ -20,9 +20,7 @@ def check_parts(model: object, optimizer: object, criterion: object, scheduler: 
     if not callable(criterion) or isinstance(criterion, type):
         raise TypeError(f"criterion must be a function or a module instance, not {criterion!r}.")
     if scheduler is not None and not hasattr(scheduler, "step"):
-        raise TypeError(
-            f"scheduler must be an LRScheduler. Wrap a schedule: Scheduler(optimizer, {scheduler!r})."
-        )
+        raise TypeError(f"scheduler must be an LRScheduler. Wrap a schedule: Scheduler(optimizer, {scheduler!r}).")
     if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError("The scheduler belongs to another optimizer.")
 
@@ -40,9 +38,7 @@ def check_numerics(autocast: object, accumulate: int, **clips: float | None) -> 
 def check_guard(guard: object, guard_options: dict[str, Any]) -> None:
     """Refuse options that no guard would read."""
     if not isinstance(guard, bool):
-        raise TypeError(
-            "guard must be True or False. The Trainer makes its own, from options such as on_fault."
-        )
+        raise TypeError("guard must be True or False. The Trainer makes its own, from options such as on_fault.")
     if guard_options and not guard:
         raise TypeError(f"With guard=False, nothing takes these options: {', '.join(guard_options)}.")
 
@@ -50,9 +46,7 @@ def check_guard(guard: object, guard_options: dict[str, Any]) -> None:
 def check_data(name: str, data: object, *, passes: int = 1) -> None:
     """Refuse data that cannot be gone through that many times."""
     if isinstance(data, torch.Tensor) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
-        raise TypeError(
-            f"{name} must be an iterable of batches, such as a DataLoader, not {type(data).__name__}."
-        )
+        raise TypeError(f"{name} must be an iterable of batches, such as a DataLoader, not {type(data).__name__}.")
     if passes > 1 and isinstance(data, Iterator):
         raise ValueError(f"{name} is an iterator, which one epoch uses up. Pass a DataLoader or a list.")
 

@@ -30,9 +30,7 @@ class ProgressDisplay(Callback):
     def on_start_epoch(self, state: State) -> None:
         self._began = monotonic()
         self._next_draw = self._began + self._interval
-        self._title = (
-            f"Epoch {state.epoch + 1}/{state.max_epochs}" if state.phase == "train" else "Evaluation"
-        )
+        self._title = f"Epoch {state.epoch + 1}/{state.max_epochs}" if state.phase == "train" else "Evaluation"
 
     def on_step_training(self, state: State) -> None:
         if monotonic() >= self._next_draw:

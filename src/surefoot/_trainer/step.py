@@ -57,11 +57,7 @@ class Step:
             state.loss = state.criterion(*arguments)
             self._fire(on_criterion)
         if not isinstance(state.loss, Tensor) or state.loss.numel() != 1:
-            found = (
-                f"shape {list(state.loss.shape)}"
-                if isinstance(state.loss, Tensor)
-                else type(state.loss).__name__
-            )
+            found = f"shape {list(state.loss.shape)}" if isinstance(state.loss, Tensor) else type(state.loss).__name__
             raise ValueError(f"The loss must be a tensor of one element, but it is of {found}.")
         return state.loss
 
@@ -155,16 +151,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if callable(getattr(batch, "to", None)):
         return batch.to(device)
     pairs = children(batch)
-    return (
-        batch if pairs is None else rebuild(batch, [(key, to_device(child, device)) for key, child in pairs])
-    )
+    return batch if pairs is None else rebuild(batch, [(key, to_device(child, device)) for key, child in pairs])
 
 
 @contextmanager
 def _replaying(state: State, **changes: Any) -> Iterator[None]:
-    saved = {
-        name: state[name] for name in ("last_batch", "x", "y_true", "y_pred", "loss", "replaying", *changes)
-    }
+    saved = {name: state[name] for name in ("last_batch", "x", "y_true", "y_pred", "loss", "replaying", *changes)}
     state.update(changes, replaying=True)
     try:
         yield

@@ -107,9 +107,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """Return all that a run needs to go on exactly, in a form that loads with `weights_only=True`."""
         if self._loop.bookmark.batches in self._loop.window[1:]:
-            logger.warning(
-                "This checkpoint falls inside an accumulation window, whose gradients it leaves out."
-            )
+            logger.warning("This checkpoint falls inside an accumulation window, whose gradients it leaves out.")
         saved = {name: part.state_dict() for name, part in self._parts().items()}
         return {**saved, "history": copy.deepcopy(self.state.history)}
 
@@ -118,9 +116,7 @@ class Trainer:
         self._require_idle()
         parts = self._parts()
         if differing := sorted(state_dict.keys() ^ {*parts, "history"}):
-            raise ValueError(
-                f"This is no checkpoint of a Trainer like this one: only one has {differing[:5]}."
-            )
+            raise ValueError(f"This is no checkpoint of a Trainer like this one: only one has {differing[:5]}.")
         for name, part in parts.items():
             # An optimizer keeps the tensors that it is given, and would train the checkpoint itself.
             part.load_state_dict(state_dict[name] if name == "model" else copy.deepcopy(state_dict[name]))

@@ -87,9 +87,7 @@ class Linear(Schedule):
         if self.limit is not None:
             require_finite(limit=self.limit)
             if self.limit != self.base and (self.limit - self.base) * self.slope <= 0:
-                raise ValueError(
-                    f"A slope of {self.slope} from {self.base} never reaches limit {self.limit}."
-                )
+                raise ValueError(f"A slope of {self.slope} from {self.base} never reaches limit {self.limit}.")
 
     def _value(self, step: int) -> float:
         value = self.base + self.slope * min(step, self.steps or step)

@@ -16,9 +16,7 @@ def loss_fn(model, batch):
 def build():
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = LlamaForCausalLM(
-        LlamaConfig(vocab_size=40, attn_implementation="eager", use_cache=False, **sizes)
-    )
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=40, attn_implementation="eager", use_cache=False, **sizes))
     model.gradient_checkpointing_enable()
     batch = {"ids": torch.randint(1, 40, (5, 6))}
     batch["ids"][2, 0] = 0
