@@ -57,9 +57,7 @@ def cost() -> None:
         "traced replay, forward fault": lambda: _replay(traced, _forward_fault),
         "traced replay, backward fault": lambda: _replay(traced, _backward_fault),
         "diagnose, healthy": lambda: surefoot.diagnose(model, tokens, loss_fn),
-        "diagnose, healthy, with the update": lambda: surefoot.diagnose(
-            model, tokens, loss_fn, optimizer=optimizer
-        ),
+        "diagnose, healthy, with the update": lambda: surefoot.diagnose(model, tokens, loss_fn, optimizer=optimizer),
     }
     print_ratios("Time, reference GPT-2", take_turns(replays, rounds=7), against="plain step")
 

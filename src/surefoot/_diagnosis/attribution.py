@@ -48,7 +48,10 @@ class Attribution:
         bad = bad_elements(output)
         if not self._suspects:
             return [], bad
-        fresh = bad & self._bad_with(None, index)
+        try:
+            fresh = bad & self._bad_with(None, index)
+        except RuntimeError:  # the operation refuses the healed values, or its shape depends on them
+            return [(self._suspects[0].trail, bad)], torch.zeros_like(bad)
         if self._call.op.is_pointwise and fresh.any():
             fresh &= ~reduce(torch.logical_or, (self._beside(suspect, bad) for suspect in self._suspects))
         left = bad & ~fresh
@@ -70,7 +73,7 @@ class Attribution:
         return [(suspect.trail, share) for suspect, share in pairs if share.any()], fresh
 
     def _beside(self, suspect: Suspect, like: Tensor) -> Tensor:
-        """Return the outputs of an elementwise operation that have one of a suspect's values as an operand."""
+        """Return the outputs of an elementwise operation that have a suspect's value as an operand."""
         masks = [suspect.within(t).to(like.device) for t in self._call.inputs() if id(t) in suspect.elements]
         return reduce(torch.logical_or, masks, torch.zeros_like(like))
 

@@ -39,7 +39,7 @@ def diagnose(
     were, also if `loss_fn` raises.
 
     A healthy step runs once. A faulty one is repeated, and then run on parts of the batch to find the
-    samples: at most 26 + 6 * ceil(log2(batch size)) runs in all. Compiled code runs eagerly meanwhile. A
+    samples: at most 34 + 6 * ceil(log2(batch size)) runs in all. Compiled code runs eagerly meanwhile. A
     sharded model runs once, and all its ranks must call this together.
     """
     optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
@@ -56,6 +56,8 @@ def diagnose(
         return replace(found, samples=None, cause="transient", reproduced=False, hint=f"{seen}\n{_TRANSIENT}")
     if layout.size < 2 or (again.phase == "optimizer" and again.cause == "model"):
         return again
+    if again.phase != "optimizer":
+        step.optimizers = []  # trying the update on each healthy part would only cost time
     verdict = _Trials(step, batch, layout, again).search()
     if verdict.samples:
         return replace(again, samples=verdict.samples, cause="batch")
@@ -69,9 +71,7 @@ def _check_arguments(model: object, loss_fn: object, optimizers: Sequence[object
         raise TypeError(f"loss_fn must be a function of (model, batch), not {type(loss_fn).__name__}.")
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"optimizer must be one or more torch optimizers, not {type(optimizer).__name__}."
-            )
+            raise TypeError(f"optimizer must be one or more torch optimizers, not {type(optimizer).__name__}.")
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError("The model has lazy parameters, which a step would change. Run it once first.")
 
@@ -150,9 +150,7 @@ class _Trials:
                 return outcome
             self._needs_full_batch = len(samples) > 2
         chosen = set(samples)
-        return self._outcome(
-            [i if i in chosen else samples[i % len(samples)] for i in range(self._layout.size)]
-        )
+        return self._outcome([i if i in chosen else samples[i % len(samples)] for i in range(self._layout.size)])
 
     def _outcome(self, samples: list[int]) -> bool | None:
         if not self._replays_left:

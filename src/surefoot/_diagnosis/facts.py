@@ -29,8 +29,9 @@ class Facts:
     #: By argument, the operation that made the tensor.
     makers: dict[str, str] = field(default_factory=dict)
     output: TensorSummary | None = None
-    #: Whether any operand depends on a weight that is being trained.
+    #: Whether any operand depends on a parameter, and whether any depends on a sample.
     uses_weights: bool = False
+    uses_batch: bool = False
 
     def value(self, argument: str) -> float:
         """Return an argument's number; NaN, which fails every comparison, if it has none."""
@@ -44,9 +45,7 @@ def _real(number: complex) -> float:
     return abs(number) if math.isfinite(number.real) else number.real
 
 
-def gather_facts(
-    call: Call, output: Tensor, elements: Tensor, makers: dict[str, str], uses_weights: bool
-) -> Facts:
+def gather_facts(call: Call, output: Tensor, elements: Tensor) -> Facts:
     """Describe the making of the given bad elements of `output`."""
     first = tuple(torch.unravel_index(elements.flatten().byte().argmax(), elements.shape))
     values: dict[str, Any] = {}
@@ -61,15 +60,4 @@ def gather_facts(
                     values[name] = _real(tensor.to(output.device).expand(output.shape)[first].item())
     result, bad = _real(output[first].item()), int(elements.count_nonzero())
     summary = summarize("result", output)
-    return Facts(
-        call.op.name,
-        output.dtype,
-        result,
-        bad,
-        output.numel(),
-        values,
-        operands,
-        makers,
-        summary,
-        uses_weights,
-    )
+    return Facts(call.op.name, output.dtype, result, bad, output.numel(), values, operands, output=summary)

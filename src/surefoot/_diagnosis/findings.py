@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from surefoot._diagnosis.hints import write_hint
 from surefoot._diagnosis.origins import Kind, Origin, Step, Trail
+from surefoot._diagnosis.signs import has_infinity
 from surefoot._diagnosis.sites import Line, Site
 from surefoot._records import Diagnosis, Hop, TensorSummary
 from surefoot._records.diagnosis import Cause, Phase
@@ -44,6 +45,8 @@ def harm_clause(harmed: TensorSummary) -> str:
 def describe(finding: Finding, batch_size: int | None) -> Diagnosis:
     """Return the diagnosis. Without a `batch_size`, the trail's samples are not to be trusted."""
     origin, samples = _culprit(finding.trail), finding.trail.samples if batch_size else None
+    if batch_size == 1:  # a lone sample cannot be told from the model
+        samples = None
     is_everywhere = samples is not None and len(samples) == batch_size
     phases: dict[Kind, Phase] = {Kind.INPUT: "input", Kind.STATE: "parameter"}
     phase = phases.get(origin.kind, finding.phase)
@@ -54,7 +57,7 @@ def describe(finding: Finding, batch_size: int | None) -> Diagnosis:
     diagnosis = Diagnosis(
         phase=phase,
         path=origin.name if phase == "input" else None,
-        tensor=origin.name if phase == "parameter" else finding.name,
+        tensor={"parameter": origin.name, "input": None}.get(phase, finding.name),
         samples=sorted(samples) if samples and not is_everywhere else None,
         hint=hint,
         harm=harm_clause(finding.harmed),
@@ -68,9 +71,11 @@ def describe(finding: Finding, batch_size: int | None) -> Diagnosis:
 
 
 def _cause(origin: Origin, has_samples: bool, is_everywhere: bool) -> Cause | None:
-    if is_everywhere:
-        return "model" if origin.facts and origin.facts.uses_weights else None
-    return "batch" if has_samples else None
+    facts = origin.facts
+    is_of_data = facts and facts.uses_batch and not facts.uses_weights and not has_infinity(facts)
+    if (has_samples and not is_everywhere) or (is_of_data and origin.site and not origin.site.is_derivative):
+        return "batch"
+    return "model" if is_everywhere else None
 
 
 def _hop(step: Step) -> Hop:

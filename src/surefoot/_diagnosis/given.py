@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from surefoot._diagnosis.axes import Along, SampleAxes, Tag
 from surefoot._diagnosis.facts import Facts
 from surefoot._diagnosis.layouts import Place
-from surefoot._diagnosis.masks import presume_mask
+from surefoot._diagnosis.masks import may_be_mask, presume_mask
 from surefoot._diagnosis.origins import Kind, Origin, Trail
 from surefoot._diagnosis.stains import Stains, bad_elements
 from surefoot._tensors.dispatch import dense_parts
@@ -22,9 +23,7 @@ from surefoot._tensors.trees import join
 def _origin(kind: Kind, name: str | None, tensor: Tensor) -> Origin:
     summary = summarize(name or "", tensor)
     value = math.nan if summary.nan else math.inf if summary.posinf else -math.inf
-    return Origin(
-        kind, name=name, facts=Facts("", tensor.dtype, value, summary.bad, tensor.numel(), output=summary)
-    )
+    return Origin(kind, name=name, facts=Facts("", tensor.dtype, value, summary.bad, tensor.numel(), output=summary))
 
 
 def _other_state(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -42,24 +41,24 @@ class Given:
     def __init__(self, stains: Stains, axes: SampleAxes) -> None:
         self._stains, self._axes = stains, axes
         self._arrays: list[tuple[Trail, Tag]] = []
-        #: The first parameter that was bad, which is a fault even if the step does not use it.
-        self.bad_parameter: Trail | None = None
+        #: The parameters whose -inf, like a CRF's forbidden transitions, is a fault only if it does harm.
+        self.masking_parameters: set[str] = set()
 
     def note_model(self, model: nn.Module) -> None:
         """Stain what is bad in a model."""
         for name, tensor in _other_state(model):
-            for part in dense_parts(tensor):
-                if not is_finite(part):
-                    trail = presume_mask(Trail(_origin(Kind.STATE, name, part)), part)
-                    self._stains.write(part, [(trail, None)])
+            self._note_state(name, tensor, may_mask=True)
         for name, parameter in model.named_parameters():
-            for label, tensor in ((name, parameter), (f"{name}.grad", parameter.grad)):
-                for part in () if tensor is None else dense_parts(tensor):
-                    if not is_finite(part):
-                        trail = Trail(_origin(Kind.STATE, label, part))
-                        self._stains.write(part, [(trail, None)])
-                        if tensor is parameter and not self.bad_parameter:
-                            self.bad_parameter = trail
+            self._note_state(name, parameter, may_mask=not parameter.requires_grad)
+            if parameter.grad is not None:
+                self._note_state(f"{name}.grad", parameter.grad, may_mask=False)
+
+    def _note_state(self, name: str, tensor: Tensor, *, may_mask: bool) -> None:
+        for part in filterfalse(is_finite, dense_parts(tensor)):
+            trail = Trail(_origin(Kind.STATE, name, part))
+            self._stains.write(part, [(presume_mask(trail, part) if may_mask else trail, None)])
+            if isinstance(tensor, nn.Parameter) and may_be_mask(part):
+                self.masking_parameters.add(name)
 
     def note_batch(self, places: Iterable[Place]) -> None:
         """Tag the entries of a batch, and stain the bad ones."""
@@ -69,9 +68,7 @@ class Given:
                 self._axes.mark(value, tag)
                 for part in dense_parts(value):
                     if not is_finite(part):
-                        self._stains.write(
-                            part, [(self._input(path, part, tag if part is value else None), None)]
-                        )
+                        self._stains.write(part, [(self._input(path, part, tag if part is value else None), None)])
             elif isinstance(value, (float, np.floating, np.ndarray)):
                 array = np.asarray(value)
                 if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -89,6 +86,11 @@ class Given:
         if numbers and tensor.isnan().any():
             return Trail(numbers[0].origin, samples=frozenset().union(*(t.samples or () for t in numbers)))
         return None
+
+    def number_behind(self, number: complex) -> Trail | None:
+        """Return the trail of the batch's own number, if it has one equal to an operation's bad argument."""
+        singles = ((trail, trail.origin.facts) for trail, _ in self._arrays)
+        return next((trail for trail, f in singles if f and f.total == 1 and repr(f.result) == repr(number)), None)
 
     def unknown(self, tensor: Tensor) -> Trail:
         """Return a trail for bad values in a tensor that is neither the batch's nor the model's."""

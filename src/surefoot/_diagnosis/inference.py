@@ -1,4 +1,4 @@
-"""Infers a batch's layout from its shapes. Shapes cannot tell time from samples, so a trace has the last word."""
+"""Infers a batch's layout from its shapes. Time looks like samples, so a trace has the last word."""
 
 import math
 from typing import Any, NamedTuple
@@ -57,5 +57,6 @@ def _fit(layout: Layout, batch: Any) -> tuple[int, bool, int]:
     # A list of names counts as one entry, and a square mask over time says little of the samples.
     axes = sum(1 if shape == (layout.size,) * 2 else len(shape) for shape in shapes)
     axes += shapes.count(()) // max(layout.size, 1)
-    is_borne_out = layout.size > _MAX_FIELDS or len(places) > layout.size
+    witnesses = list(list_lengths(batch)).count(layout.size) + sum(place.axis == 0 for place in places)
+    is_borne_out = layout.size > _MAX_FIELDS or witnesses > 1
     return axes, layout.in_lists and is_borne_out, sum(map(math.prod, shapes))

@@ -40,9 +40,10 @@ def _form(node: Any) -> object:
     """Return what the items of a list of samples have in common."""
     pairs = _children(node)
     if pairs is None:
-        return getattr(node, "dtype", type(node)), len(shape_of(node))
+        kind = float if isinstance(node, int) else type(node)
+        return getattr(node, "dtype", kind), len(shape_of(node))
     if isinstance(node, list):
-        return list
+        return list, _form(node[0]) if node else None
     return [(key, _form(child)) for key, child in pairs]
 
 
@@ -50,7 +51,7 @@ def _is_list(node: Any, pairs: list[tuple[Any, Any]]) -> bool:
     """Return whether a container's items could each be a sample."""
     if isinstance(node, Mapping) or dataclasses.is_dataclass(node) or hasattr(node, "_fields"):
         return False
-    forms = [_form(child) for _, child in pairs if child is not None]
+    forms = [_form(child) for _, child in pairs if child is not None and _children(child) != []]
     return isinstance(node, Sequence) and all(form == forms[0] for form in forms)
 
 

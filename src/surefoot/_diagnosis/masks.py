@@ -18,12 +18,17 @@ def carries_mask(op: str) -> bool:
     return op in _MOVES or op in _APPLIES or op in _SCALES
 
 
+def may_be_mask(tensor: Tensor) -> bool:
+    """Return whether a tensor's only bad value is -inf."""
+    return not tensor.is_complex() and bool((tensor < math.inf).all())
+
+
 def presume_mask(trail: Trail, tensor: Tensor) -> Trail:
     """Return the trail of a tensor that was given to the step, and whose -inf may be a mask.
 
     Beside zeros it is one. Beside other numbers it may be, as in a position bias, and its use decides.
     """
-    if tensor.is_complex() or not (tensor < math.inf).all():
+    if not may_be_mask(tensor):
         return trail
     mask = Origin(Kind.DELIBERATE, name=trail.origin.name)
     is_certain = bool(((tensor == 0) | tensor.isneginf()).all())

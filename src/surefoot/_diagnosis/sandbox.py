@@ -6,6 +6,7 @@ Memory is copied only when the step is about to write to it, which for most mode
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +21,8 @@ class Sandbox:
 
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
-        # Ids suffice: a storage that is older than the step cannot have the id of one made during it.
-        self._free_to_write: set[int] = set()
+        #: The storages that the step made itself, and those that have been saved.
+        self._free_to_write: WeakSet[torch.UntypedStorage] = WeakSet()
         self._set_aside: set[int] = set()
         self.draws_noise = False
 
@@ -31,22 +32,24 @@ class Sandbox:
         loss.backward()
 
     def set_gradients_aside(self, leaves: list[Tensor]) -> None:
+        """Start these leaves without a gradient, and give each its own back at the end."""
         for leaf in leaves:
             if id(leaf) not in self._set_aside:
                 self._set_aside.add(id(leaf))
                 self._undo.enter_context(gradient_set_aside(leaf))
 
     def handle(self, call: Call) -> Any:
+        """Run an operation, after saving whatever older memory or generator it will change."""
         self.draws_noise |= call.op.is_random
         if (generator := call.named.get("generator")) is not None:
             self._undo.callback(generator.set_state, generator.get_state())
         for storage in _storages(call.written()):
-            if id(storage) not in self._free_to_write:
-                self._free_to_write.add(id(storage))
+            if storage not in self._free_to_write:
+                self._free_to_write.add(storage)
                 self._undo.callback(_restore_storage, storage, storage.clone())
         result = call.run()
         if not call.op.is_view and call.op.name != "lift_fresh":  # which may wrap an old NumPy array
-            self._free_to_write.update(map(id, _storages(tensors_in(result))))
+            self._free_to_write.update(_storages(tensors_in(result)))
         return result
 
 
@@ -60,9 +63,14 @@ def _restore_storage(storage: torch.UntypedStorage, saved: torch.UntypedStorage)
     storage.copy_(saved)
 
 
+def _contents(container: Any) -> list[int]:
+    return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))
+
+
 def _restore_container(container: Any, saved: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(saved)
+    if _contents(container) != _contents(saved):  # an unchanged one may be read-only
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(saved)
 
 
 def _restore_data(tensor: Tensor, data: Tensor) -> None:
@@ -75,7 +83,7 @@ def _protect_model(model: nn.Module, undo: ExitStack) -> None:
     for module in model.modules():
         for container in (vars(module), *vars(module).values()):
             if isinstance(container, (dict, list, set)):
-                saved = list(container.items() if isinstance(container, dict) else container)
+                saved = dict(container) if isinstance(container, dict) else list(container)
                 undo.callback(_restore_container, container, saved)
     for tensor in (*model.parameters(), *model.buffers()):
         if any(part is tensor for part in dense_parts(tensor)):

@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
 
 def replay_limit(size: int) -> int:
     """Return how many replays a search may use on a batch of that size."""
-    return 24 + 6 * math.ceil(math.log2(size))
+    return 32 + 6 * math.ceil(math.log2(size))
 
 
 class Search:
@@ -95,9 +95,7 @@ class Search:
         # An outlier needs company to overflow a variance, but any company will do.
         company = others[:: max(1, len(others) // 3)][:3]
         if not self._fails([first, last]):
-            return (
-                [last] if self._fails(self._without([last])) is False and self._is_alone(last, pool) else None
-            )
+            return [last] if self._fails(self._without([last])) is False and self._is_alone(last, pool) else None
         for sample in (last, first):
             if sum(bool(self._fails([sample, other])) for other in company) > len(company) / 2:
                 return [sample]

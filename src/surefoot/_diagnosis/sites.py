@@ -1,6 +1,7 @@
 """Where in the source an operation runs. Frames give the module too, so the model needs no hooks."""
 
 import bisect
+import contextlib
 import linecache
 import site
 import sys
@@ -21,7 +22,7 @@ from surefoot._tensors.dispatch import Call, is_dense, tensors_in
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _TORCH = Path(torch.__file__).resolve().parent
-_INSTALLED = [*site.getsitepackages(), sysconfig.get_path("stdlib"), _TORCH]
+_INSTALLED = [*site.getsitepackages(), sysconfig.get_path("stdlib")]
 # These pass calls along and compute nothing, so their lines explain nothing.
 _PLUMBING = ("_ops.py", "_compile.py", "_dynamo", "_tensor.py", "_jit_internal.py", "overrides.py")
 _PLUMBING_PATHS = [
@@ -54,14 +55,16 @@ class Site(NamedTuple):
 
 
 @cache
-def _owner(filename: str) -> Literal["user", "library", "plumbing"]:
-    if filename.startswith(("<frozen ", "<eval_with_key>")):
+def _owner(filename: str) -> Literal["user", "library", "torch", "plumbing"]:
+    if filename.startswith(("<frozen ", "<eval_with_key>")) or filename == contextlib.__file__:
         return "plumbing"
     path = Path(filename).resolve()
     if path.is_relative_to(_PACKAGE / "_cli"):
         return "user"
     if any(map(path.is_relative_to, _PLUMBING_PATHS)):
         return "plumbing"
+    if path.is_relative_to(_TORCH):
+        return "torch"
     in_library = any(path.is_relative_to(Path(root).resolve()) for root in _INSTALLED)
     return "library" if in_library or {"site-packages", "dist-packages"} & set(path.parts) else "user"
 
@@ -70,7 +73,9 @@ def frames() -> Iterator[FrameType]:
     """Yield the stack, innermost first, as far out as the start of the running backward pass if any."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not graph.ENGINE_CODE:
-        yield frame
+        # A frame that held itself in a list would keep its callers' tensors alive until a collection.
+        if frame.f_code.co_filename != __file__:
+            yield frame
         frame = frame.f_back
 
 
@@ -95,6 +100,8 @@ def public_name(op: str) -> str:
     """Return a kernel's name as users know it: "softmax" for "_softmax"."""
     if op == "_to_copy":  # `.to`, `.half` and autocast alike; users meet this name in profiles
         return op
+    if op == "lift_fresh":
+        return "tensor"
     return op.lstrip("_").removeprefix("native_").removesuffix("_forward")
 
 
@@ -135,16 +142,15 @@ class Sites:
         return forward._replace(op=name, is_derivative=True, handwritten=here.user)
 
     def _read(self, op: str, stack: list[FrameType]) -> Site:
-        user = library = module = None
+        innermost: dict[str, Line] = {}
+        module = None
         for frame in stack:
             code = frame.f_code
-            owner = _owner(code.co_filename)
-            if user is None and owner == "user":
-                user = Line(code.co_filename, frame.f_lineno, code.co_qualname)
-            elif user is None and library is None and owner == "library":
-                library = Line(code.co_filename, frame.f_lineno, code.co_qualname)
+            if "user" not in innermost and (owner := _owner(code.co_filename)) not in innermost:
+                innermost[owner] = Line(code.co_filename, frame.f_lineno, code.co_qualname)
             if module is None and code.co_argcount and code.co_varnames[0] == "self":
                 module = self._modules.get(id(frame.f_locals.get("self")))
-            if user and module is not None:
+            if "user" in innermost and module is not None:
                 break
-        return Site(op, user, library, module)
+        # A model's line says more than the line of torch's layer that it calls.
+        return Site(op, innermost.get("user"), innermost.get("library") or innermost.get("torch"), module)

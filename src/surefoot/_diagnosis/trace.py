@@ -130,8 +130,8 @@ class Trace:
         copies = {}
         if self._is_looking:
             with self._contained():
-                if call.op.name == "ones_like" and not self._has_loss and starts_backward():
-                    self._check_result("the loss", call.named["self"])
+                if call.op.name == "ones_like" and starts_backward():
+                    self._check_root(call.named["self"])
                 copies = self._tracker.before(call)
         result = call.run()
         if self._is_looking:
@@ -146,6 +146,12 @@ class Trace:
         with self._contained():
             if args and isinstance(args[0], Tensor) and args[0].dim() == 3:
                 self._tracker.axes.check_sequence(args[0], module.batch_first)
+
+    def _check_root(self, root: Tensor) -> None:
+        """Take the root of a backward pass for the loss, unless it may be an observed loss, scaled."""
+        if not self._has_loss:
+            self._check_result("the loss", root)
+        self._has_loss = False
 
     def _check_result(self, what: str, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -172,15 +178,12 @@ class Trace:
         with unobserved(), torch.no_grad():
             self._check_buffers()
             for name, parameter in self._model.named_parameters():
-                trail = self._tracker.given.bad_parameter or self._tracker.blame(parameter)
-                if trail and not is_finite(parameter):
-                    self._report("forward", f"the parameter {name}", parameter, trail, name)
+                if name not in self._tracker.given.masking_parameters:
+                    self._report("forward", f"the parameter {name}", parameter, self._tracker.blame(parameter), name)
             for parameter in self._model.parameters():
                 if parameter.grad is not None:
                     self._check_gradient(parameter, parameter.grad)
 
-    def _report(
-        self, phase: Phase, what: str, harmed: Tensor, trail: Trail | None, name: str | None = None
-    ) -> None:
+    def _report(self, phase: Phase, what: str, harmed: Tensor, trail: Trail | None, name: str | None = None) -> None:
         if trail and trail.origin.kind is not Kind.REMOTE and self.finding is None:
             self.finding = Finding(phase, summarize(what, harmed), name, trail)

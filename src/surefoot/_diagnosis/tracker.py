@@ -4,16 +4,15 @@ import cmath
 import math
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 
 from surefoot._diagnosis.attribution import Attribution, Suspect
 from surefoot._diagnosis.axes import SampleAxes
-from surefoot._diagnosis.facts import gather_facts
+from surefoot._diagnosis.facts import Facts, gather_facts
 from surefoot._diagnosis.given import Given
-from surefoot._diagnosis.masks import carries_mask, judge_mask
+from surefoot._diagnosis.lineage import Lineage
+from surefoot._diagnosis.masks import carries_mask, judge_mask, may_be_mask
 from surefoot._diagnosis.origins import Kind, Origin, Step, Trail
 from surefoot._diagnosis.proofs import surviving_samples
 from surefoot._diagnosis.sites import Site, Sites
@@ -35,10 +34,11 @@ class Tracker:
         self.axes = axes
         self.stains = Stains()
         self.given = Given(self.stains, self.axes)
-        self._makers: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
+        self._lineage = Lineage(model)
         #: The last bad value that left torch through `.item()`, since it may come back as a number.
         self._escaped: tuple[str, Trail] | None = None
-        self._sent = Trail(Origin(Kind.REMOTE))
+        #: The trail of what the last collective delivers.
+        self._sent: Trail | None = None
 
     def blame(self, tensor: Tensor) -> Trail | None:
         """Return the trail that is to blame for a tensor's bad values, or None if it has none."""
@@ -54,7 +54,7 @@ class Tracker:
         self.sites.note_new_nodes(call.op.name)
         if call.op.is_collective:
             self._sent = self._contribution(call)
-            self._receive(call.inputs())
+            self._receive(call.inputs(), self._sent)
         if call.op.is_view or call.op.is_collective or not (written := call.written()):
             return {}
         read = set(map(id, call.inputs()))
@@ -65,29 +65,28 @@ class Tracker:
         if call.op.is_view:
             return
         outputs = call.outputs(result)
-        if call.op.is_collective:  # its outputs may not have arrived yet
-            self._receive(outputs)
+        if call.op.is_collective and self._sent:  # its outputs may not have arrived yet
+            self._receive(outputs, self._sent)
             return
-        if (
-            isinstance(result, float)
-            and not math.isfinite(result)
-            and (trail := self.blame(call.inputs()[0]))
-        ):
+        if isinstance(result, float) and not math.isfinite(result) and (trail := self.blame(call.inputs()[0])):
             self._escaped = repr(result), trail
         self.axes.follow(call, outputs)
         self._account(call, copies, outputs)
-        for output in filter(is_dense, outputs):
-            self._makers[output.untyped_storage()] = call.op.name
+        self._lineage.follow(call, outputs)
 
     def _shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
-        """Return the shares of a dense tensor, whose `values` may be a copy from before it was overwritten."""
+        """Return the shares of a dense tensor. `values` may be a copy from before it was overwritten."""
         if is_finite(values):
             return []
         shares = self.stains.read(tensor)
         if len(shares) > 1:
             bad = bad_elements(values)
             shares = [(trail, own) for trail, own in shares if own is None or (own & bad).any()]
-        return [(trail or self.given.unknown(values), own) for trail, own in shares]
+        return [(trail or self._untraced(values), own) for trail, own in shares]
+
+    def _untraced(self, values: Tensor) -> Trail:
+        # A backend may deliver a collective's result through memory of its own.
+        return self._sent if self._sent and not may_be_mask(values) else self.given.unknown(values)
 
     def _suspects(self, call: Call, copies: dict[int, Tensor]) -> list[Suspect]:
         suspects: dict[object, Suspect] = {}
@@ -100,13 +99,13 @@ class Tracker:
         return sorted(suspects.values(), key=lambda suspect: suspect.trail.precedence)
 
     def _contribution(self, call: Call) -> Trail:
-        """Return the trail of what a collective delivers: another rank's, unless this one sends bad values."""
+        """Return the trail of what a collective delivers: another rank's, unless this one sends harm."""
         trails = (suspect.trail for suspect in self._suspects(call, {}))
         return next((trail for trail in trails if trail.origin.is_own), Trail(Origin(Kind.REMOTE)))
 
-    def _receive(self, tensors: list[Tensor]) -> None:
+    def _receive(self, tensors: list[Tensor], trail: Trail) -> None:
         for part in (part for tensor in tensors for part in dense_parts(tensor)):
-            self.stains.write(part, [(self._sent, None)])
+            self.stains.write(part, [(trail, None)])
 
     def _account(self, call: Call, copies: dict[int, Tensor], outputs: list[Tensor]) -> None:
         bad = [(i, part) for i, t in enumerate(outputs) for part in dense_parts(t) if not is_finite(part)]
@@ -142,39 +141,47 @@ class Tracker:
         is_mask = trail.origin.kind is Kind.DELIBERATE and trail.misuse is None
         if is_mask and trail.origin.site is not site and not carries_mask(call.op.name):
             own = bad_elements(output) if counted is None else counted
-            misuse = Origin(Kind.COMPUTED, site, facts=gather_facts(call, output, own, {}, False))
+            misuse = Origin(Kind.COMPUTED, site, facts=gather_facts(call, output, own))
             trail = replace(trail, misuse=misuse)
         return trail.extend(step), elements
 
-    def _originate(
-        self, call: Call, as_called: Call, site: Site, output: Tensor, fresh: Tensor
-    ) -> list[Share]:
+    def _originate(self, call: Call, as_called: Call, site: Site, output: Tensor, fresh: Tensor) -> list[Share]:
         """Return the shares of the bad values that an operation made itself."""
         if not fresh.any():
             return []
-        numbers = [
-            v for v in call.named.values() if isinstance(v, (float, complex)) and not cmath.isfinite(v)
-        ]
+        numbers = [v for v in call.named.values() if isinstance(v, (float, complex)) and not cmath.isfinite(v)]
         is_literal = call.op.name == "lift_fresh"
-        if is_literal and (trail := self.given.array_behind(output)):
+        if trail := self._from_python(numbers, output if is_literal else None):
             return [(trail, fresh)]
-        if self._escaped and self._escaped[0] in map(repr, numbers or ([output.sum().item()] * is_literal)):
-            return [(self._escaped[1], fresh)]
         shares: list[Share] = []
         if is_literal or any(map(cmath.isinf, numbers)):
             written, fresh = fresh & ~output.isnan(), fresh & output.isnan()
             if written.any():
                 shares.append((Trail(Origin(Kind.DELIBERATE, site)), written))
         if fresh.any():
-            uses_weights = site.is_derivative or any(tensor.requires_grad for tensor in call.inputs())
-            facts = gather_facts(as_called, output, fresh, self._makers_of(call), uses_weights)
+            facts = self._describe(call, as_called, output, fresh)
             samples = self.axes.samples_of(self.axes.tag(output), fresh)
             shares.append((Trail(Origin(Kind.COMPUTED, site, facts=facts), samples=samples), fresh))
         return shares
 
-    def _makers_of(self, call: Call) -> dict[str, str]:
-        operands = {name: t for name, t in call.named.items() if isinstance(t, Tensor) and is_dense(t)}
-        return {name: self._makers.get(tensor.untyped_storage(), "") for name, tensor in operands.items()}
+    def _from_python(self, numbers: list[complex], literal: Tensor | None) -> Trail | None:
+        """Return the trail of bad numbers that enter torch, if they are the batch's or have left it before."""
+        if literal is not None:
+            if trail := self.given.array_behind(literal):
+                return trail
+            numbers = [literal.sum().item()]
+        if self._escaped and self._escaped[0] in map(repr, numbers):
+            return self._escaped[1]
+        return self.given.number_behind(numbers[0]) if numbers else None
+
+    def _describe(self, call: Call, as_called: Call, output: Tensor, elements: Tensor) -> Facts:
+        operands = {name: value for name, value in call.named.items() if isinstance(value, Tensor)}
+        return replace(
+            gather_facts(as_called, output, elements),
+            makers={name: self._lineage.of(tensor).maker for name, tensor in operands.items()},
+            uses_weights=self._lineage.uses_weights(call),
+            uses_batch=self.axes.tag(output) is not None,
+        )
 
 
 def _can_heal(tensor: Tensor) -> bool:

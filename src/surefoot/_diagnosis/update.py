@@ -29,13 +29,11 @@ def _members(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Tensor]]:
 
 
 def _state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
-    return {
-        key: value for key, value in optimizer.state.get(parameter, {}).items() if isinstance(value, Tensor)
-    }
+    return {key: value for key, value in optimizer.state.get(parameter, {}).items() if isinstance(value, Tensor)}
 
 
 def _twin(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
-    """Return an optimizer like the given one, without its hooks, that works on copies of this rank's values."""
+    """Return an optimizer like the given one, without its hooks, on copies of this rank's values."""
     twin = memo[id(optimizer)] = object.__new__(type(optimizer))
     for _, parameter in _members(optimizer):
         if id(parameter) not in memo:
@@ -64,6 +62,8 @@ def try_update(model: nn.Module, optimizers: Sequence[Optimizer]) -> Diagnosis |
             continue
         for (group, parameter), (_, updated) in zip(_members(optimizer), _members(twin), strict=True):
             after = {**_state(twin, updated), "": updated}
+            if not is_finite(parameter) and torch.equal(*(local(p).isfinite() for p in (parameter, updated))):
+                after[""] = updated.detach().nan_to_num(math.nan, neginf=0)  # a mask that stays one
             if not all_tensors_finite(after.values()):
                 return _describe(optimizer, group, parameter, names.get(id(parameter)), after)
     return None
@@ -88,9 +88,7 @@ def _describe(
     label = name or "a parameter"
     titles = {key: f"the optimizer's {key} for {label}" if key else f"the updated {label}" for key in after}
     harmed = {key: summarize(titles[key], tensor) for key, tensor in after.items() if not is_finite(tensor)}
-    gradient = summarize(
-        f"the gradient of {label}", torch.empty(0) if parameter.grad is None else parameter.grad
-    )
+    gradient = summarize(f"the gradient of {label}", torch.empty(0) if parameter.grad is None else parameter.grad)
     stale = [key for key, tensor in _state(optimizer, parameter).items() if not is_finite(tensor)]
     hint, cause = _explain(group, parameter.dtype, gradient, harmed, stale)
     worst = harmed.get("") or next(iter(harmed.values()))
@@ -123,8 +121,8 @@ def _explain(
         return f"The learning rate is {number(rate)}.\nCheck the schedule for a division by zero.", "model"
     if key := next((key for key in harmed if key), None):
         return (
-            f"The gradient is finite, but at up to {number(largest)} it takes {key} past {dtype_limit(dtype)}.\n"
-            "Clip the gradients before the update, and scale the inputs that make them so large.",
+            f"The gradient is finite, but at up to {number(largest)} it takes {key} past "
+            f"{dtype_limit(dtype)}.\nClip the gradients, and scale the inputs that make them so large.",
             None,
         )
     if isinstance(eps, (int, float)) and torch.tensor(eps, dtype=dtype) == 0:
@@ -139,9 +137,7 @@ def _explain(
             ),
             "model",
         )
-    facts = (
-        f"The update had a learning rate of {number(rate)} and a finite gradient of up to {number(largest)}"
-    )
+    facts = f"The update had a learning rate of {number(rate)} and a finite gradient of up to {number(largest)}"
     if rate * largest > torch.finfo(dtype).max / 2:
         return (
             f"{facts}, and passed {dtype_limit(dtype)}.\nLower the learning rate, or clip the gradients.",

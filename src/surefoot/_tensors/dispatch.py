@@ -70,6 +70,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [t for item in value for t in tensors_in(item)] if isinstance(value, (list, tuple)) else []
 
 
+def _changed(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_changed(item, change) for item in value]
+    return change(value) if isinstance(value, Tensor) else value
+
+
 class Call:
     """One operation with its arguments, which `named` holds by their names in its schema."""
 
@@ -99,14 +105,8 @@ class Call:
 
     def replace(self, change: Callable[[Tensor], Tensor]) -> "Call":
         """Return the same call with `change` applied to each tensor."""
-
-        def changed(value: Any) -> Any:
-            if isinstance(value, (list, tuple)):
-                return [changed(item) for item in value]
-            return change(value) if isinstance(value, Tensor) else value
-
-        kwargs = {name: changed(value) for name, value in self._kwargs.items()}
-        return Call(self._function, tuple(map(changed, self._args)), kwargs)
+        kwargs = {name: _changed(value, change) for name, value in self._kwargs.items()}
+        return Call(self._function, tuple(_changed(self._args, change)), kwargs)
 
     @property
     def is_repeatable(self) -> bool:

@@ -1,10 +1,10 @@
-"""Dropout zeroes both features of one sample, which is then normalised."""
+"""Dropout zeroes both features of one sample, which is then normalised. Any sample there would do."""
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-EXPECTED = {"phase": "forward", "op": ["div"], "samples": [0]}
+EXPECTED = {"phase": "forward", "op": ["div"], "samples": None}
 
 
 def loss_fn(model, batch):
