@@ -1,6 +1,7 @@
 """Copies of whatever a forward pass might edit: a module's attributes, a batch, a call's arguments."""
 
 import copy
+import random
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from enum import Enum
@@ -15,7 +16,7 @@ from surefoot._tensors.trees import children, join, rebuild
 # Deep enough for a cache of layers of tensors, and an end to objects that refer to each other.
 _MAX_OBJECT_DEPTH = 3
 _PLAIN = {list, tuple, dict, OrderedDict, defaultdict, deque}
-_GENERATORS = (np.random.Generator, np.random.RandomState)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def copy_attribute(value: Any, copy_tensor: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -23,15 +24,11 @@ def copy_attribute(value: Any, copy_tensor: Callable[[torch.Tensor], torch.Tenso
     if type(value) in _PLAIN:
         if not value:
             return copy.copy(value)
-        return rebuild(
-            value, [(key, copy_attribute(child, copy_tensor)) for key, child in children(value) or ()]
-        )
+        return rebuild(value, [(key, copy_attribute(child, copy_tensor)) for key, child in children(value) or ()])
     return copy_tensor(value) if isinstance(value, torch.Tensor) else _copy_leaf(value)
 
 
-def copy_batch(
-    value: Any, copy_tensor: Callable[[str, torch.Tensor], Any], path: str = "", depth: int = 0
-) -> Any:
+def copy_batch(value: Any, copy_tensor: Callable[[str, torch.Tensor], Any], path: str = "", depth: int = 0) -> Any:
     """Copy a batch, looking into containers and objects. `copy_tensor` is given each tensor's dotted path."""
     if isinstance(value, torch.Tensor):
         return copy_tensor(path, value)
@@ -49,7 +46,8 @@ def copy_batch(
 
 
 def _holds_data(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, (Enum, ModuleType))
+    opaque = callable(value) or isinstance(value, (Enum, ModuleType, *_GENERATORS))
+    return hasattr(value, "__dict__") and not opaque
 
 
 def _copy_leaf(value: Any) -> Any:

@@ -31,6 +31,7 @@ def examine(
     """Yield each target's result as soon as it is known. The replica must have been differentiated."""
     generator = torch.Generator().manual_seed(0)
     nudges = (0.0, *_NUDGES) if retry else (0.0,)
+    suspected: set[str] = set()
     for nudge in nudges:
         if not targets:
             return
@@ -44,7 +45,11 @@ def examine(
         attempted, targets = targets, []
         for target in attempted:
             finding = method(Judge(replica, target, noise, step_size), generator)
-            if finding.settled or nudge == nudges[-1]:
+            # With no wrong entry to show, it takes two wrong directions to rule out a coincidence of kinks.
+            if finding.overall.outcome is Outcome.WRONG and not finding.wrong and target.name not in suspected:
+                suspected.add(target.name)
+                finding.overall = finding.overall._replace(outcome=Outcome.ROUGH)
+            if finding.overall.outcome in (Outcome.RIGHT, Outcome.WRONG) or nudge == nudges[-1]:
                 yield _conclude(replica, target, finding, noise, nudged=bool(nudge))
             else:
                 targets.append(target)
@@ -69,22 +74,21 @@ def _conclude(replica: Replica, target: Target, finding: Finding, noise: Noise, 
         check = replace(check, verdict="failed", failures=tuple(finding.wrong) or (along,))
         summary = _describe_error(target, finding)
     else:
-        return replace(
-            check, verdict="inconclusive", summary=_describe_doubt(replica, target, finding, noise)
-        )
+        return replace(check, verdict="inconclusive", summary=_describe_doubt(replica, target, finding, noise))
     beside = "checked just beside the given point, which could not be judged" if nudged else ""
     return replace(check, summary="; ".join(filter(None, (summary, beside))))
 
 
 def _describe_doubt(replica: Replica, target: Target, finding: Finding, noise: Noise) -> str:
-    outcome, _, tolerance = finding.overall
+    outcome, estimate, tolerance = finding.overall
     if replica.loss() != replica.value:
         return "the loss differs between identical calls: it draws on state that the check cannot reset"
     if outcome not in (Outcome.NOISY, Outcome.ROUGH):
         return outcome.value
     return (
         f"{outcome.value} (the loss is {replica.value:.3g} ± {noise.deviation:.1g}, so an error below "
-        f"{tolerance:.1g} would not show, and a typical entry of the gradient is {target.typical_gradient:.1g})"
+        f"{max(tolerance, 2 * abs(estimate.gap)):.1g} would not show, "
+        f"and a typical entry of the gradient is {target.typical_gradient:.1g})"
     )
 
 

@@ -45,6 +45,7 @@ class Widening(TorchFunctionMode):
         self._width, self._twins = width, twins
         #: By a table's id, the row that a lookup took for padding, and so gave no gradient.
         self.padding: dict[int, int] = {}
+        self._generators: list[tuple[torch.Generator, torch.Tensor]] = []
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -57,12 +58,20 @@ class Widening(TorchFunctionMode):
         finally:
             torch.set_default_dtype(default)
 
+    def rewind_generators(self) -> None:
+        """Undo the draws from the generators that were passed by name, such as one that `loss_fn` holds."""
+        while self._generators:
+            generator, state = self._generators.pop()
+            generator.set_state(state)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _LITERAL:
             return func(*map(self._twin, args), **kwargs)
+        if (generator := kwargs.get("generator")) is not None:
+            self._generators.append((generator, generator.get_state()))
         if func in _CASTS:
             func, args = torch.Tensor.to, (*args, _CASTS[func])
         elif func is torch.Tensor.type and len(args) == 2:

@@ -35,7 +35,7 @@ def replicate(problem: Problem, width: torch.dtype | None) -> Iterator["Replica"
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))
         replica = Replica(problem, width)
-        stack.callback(replica.random_state.restore)
+        stack.callback(replica.rewind)
         for state in replica.states:
             stack.callback(state.restore)
         yield replica
@@ -62,6 +62,7 @@ class Replica:
         for name, parameter in problem.model.named_parameters():
             self._adopt(name, parameter)
         copy_batch(problem.batch, self._adopt_input, "batch")
+        self._owners = {_memory(t.source): t for t in self.targets if _fills_memory(t.source)}
 
     def loss(self) -> float:
         """Run a forward pass."""
@@ -82,13 +83,18 @@ class Replica:
             target.set_gradient(sum(dense[1:], dense[0]) if dense else None)
             target.twin.grad = None
 
+    def rewind(self) -> None:
+        """Set the random generators back."""
+        self._mode.rewind_generators()
+        self.random_state.restore()
+
     def reset_modules(self) -> None:
         """Give each module the working parameters, and new copies of the rest of its state."""
         copies: dict[int, torch.Tensor] = {}  # a buffer that two modules share stays shared
 
         def copy_once(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) not in copies:
-                copies[id(tensor)] = self._copy(tensor)
+                copies[id(tensor)] = self._copy_state(tensor)
             return copies[id(tensor)]
 
         for state in self.states:
@@ -100,14 +106,12 @@ class Replica:
         self.problem.on_pass()
         self.reset_modules()
         batch = copy_batch(self.problem.batch, lambda _, tensor: self._copy(tensor))
-        self.random_state.restore()
+        self.rewind()
         torch.clear_autocast_cache()
         with self._mode.applied(), watch():
             loss = self.problem.loss_fn(self.problem.model, batch)
         if not isinstance(loss, torch.Tensor):
-            raise TypeError(
-                f"loss_fn must return the loss as a tensor, but it returned {type(loss).__name__}."
-            )
+            raise TypeError(f"loss_fn must return the loss as a tensor, but it returned {type(loss).__name__}.")
         if loss.numel() != 1 or not loss.is_floating_point():
             raise ValueError(
                 f"loss_fn must return one real number, but it returned a {loss.dtype} tensor of shape "
@@ -124,6 +128,14 @@ class Replica:
             return self._twins[id(tensor)]
         copy = tensor.detach().to(widened(tensor.dtype, self.width), copy=True)
         return copy.requires_grad_(tensor.requires_grad)
+
+    def _copy_state(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A kept view of a parameter, such as `self.weight.detach()`, has to move when the parameter does."""
+        owner = None if id(tensor) in self._twins else self._owners.get(_memory(tensor))
+        if owner is None:
+            return self._copy(tensor)
+        base = owner.twin if tensor.requires_grad else owner.twin.detach()
+        return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _adopt_input(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.requires_grad and id(tensor) not in self._twins:
@@ -150,6 +162,15 @@ class Replica:
         tables = (module for module in self.problem.model.modules() if isinstance(module, nn.Embedding))
         rows = {id(table.weight): table.padding_idx for table in tables if table.padding_idx is not None}
         return rows | self._mode.padding
+
+
+def _memory(tensor: torch.Tensor) -> tuple[int, torch.dtype] | None:
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (tensor.untyped_storage().data_ptr(), tensor.dtype) if plain else None
+
+
+def _fills_memory(tensor: torch.Tensor) -> bool:
+    return _memory(tensor) is not None and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _make_gradient_exact(module: nn.Module) -> None:

@@ -24,11 +24,6 @@ class Finding:
     #: Whether the rest of the tensor is known to be right.
     complete: bool = True
 
-    @property
-    def settled(self) -> bool:
-        """A wrong direction with no wrong entry to show for it may yet be a coincidence of kinks."""
-        return self.overall.outcome is Outcome.RIGHT or bool(self.wrong)
-
 
 def check_entries(judge: Judge) -> Finding:
     """Compare every entry."""

@@ -1,6 +1,7 @@
 """Callbacks for `Trainer`: the base class, a decorator for each hook, and checks of numerical health."""
 
 from surefoot.callbacks._callback import Callback
+from surefoot.callbacks._check_gradients import CheckGradients
 from surefoot.callbacks._decorators import (
     add_to_loss,
     on_backward,
@@ -32,6 +33,7 @@ from surefoot.callbacks._terminate_on_nan import TerminateOnNaN
 
 __all__ = [
     "Callback",
+    "CheckGradients",
     "EnforceFinite",
     "State",
     "TerminateOnNaN",
