@@ -63,6 +63,11 @@ class Engine:
     def replaying(self) -> bool:
         return self._replay is not None
 
+    @property
+    def window(self) -> Window | None:
+        """The step that is open, for a driver to read."""
+        return self._window
+
     # What a driver calls.
 
     def begin(self, item: Any, *, numbered: bool = False) -> None:
@@ -119,6 +124,14 @@ class Engine:
         window.over = True
         self._judge(window)
         return self._prepare_replay(window)
+
+    def interrupt(self) -> None:
+        """Leave the model clean between two micro-batches, where a framework validates or saves. Needs all ranks."""
+        window = self._window
+        if window and not (window.loose or self._in_item):
+            self._judge(window)
+            if window.fault:
+                self._undo.restore_model()
 
     def repeat(self) -> Generator[Any, None, None]:
         """Yield the faulty item for the loop to run once more, traced and with its update withheld."""
