@@ -174,7 +174,8 @@ def damage_on_one_rank_rolls_every_rank_back(wrap):
         rig.train(batches_of(1))
         assert [(i.action, i.restored_step, i.ranks) for i in rig.guard.incidents] == [("rollback", 12, [1])]
         assert rig.state() == expected
-    resumed = ParallelRig(wrap=wrap).guarded(**options)
+    # A first step makes DDP settle on its buckets, whose order affects rounding.
+    resumed = ParallelRig(wrap=wrap).train(batches_of(1)).guarded(**options)
     assert resumed.guard.restore_latest() == 12
     assert resumed.state() == expected
     assert (

@@ -119,6 +119,36 @@ def test_a_scheduler_that_jumps_far_too_high_is_capped():
     assert rates_used(rig, BATCHES[:1]) == pytest.approx([0.01])
 
 
+def corrupt(batches):
+    return [batch | {"weight": torch.full((8,), 1e38), "share": torch.full((8,), 1e3)} for batch in batches]
+
+
+def test_a_run_of_bad_data_is_waited_out_without_using_up_tries_or_lowering_the_rate():
+    rig = Rig().guarded(max_rollbacks=1, **ROLLBACK).train(BATCHES[:95] + corrupt(BATCHES[:80]) + BATCHES[:40])
+    assert len(actions(rig)) > 3
+    assert set(actions(rig)) == {("divergence", "rollback", 80)}
+    assert rig.guard.lr_scale == 1
+
+
+def test_bad_data_that_never_ends_stops_the_run():
+    rig = Rig().guarded(max_rollbacks=2, **ROLLBACK).train(BATCHES[:95])
+    with pytest.raises(TrainingDiverged, match="2 rollbacks did not cure it"):
+        rig.train(corrupt(BATCHES + BATCHES))
+
+
+def test_a_rising_schedule_is_capped_below_where_the_run_diverged_twice():
+    def rising(optimizer):
+        return lr_scheduler.LambdaLR(optimizer, lambda n: 1 + n / 200)
+
+    rig = Rig(make_scheduler=rising).guarded(**ROLLBACK).train(BATCHES[:95])
+    highest = rig.scheduler.get_last_lr()[0]
+    for _ in range(2):
+        damage(rig, 50.0)
+        rig.train(BATCHES[:45])
+    assert [action for _, action, _ in actions(rig)] == ["rollback"] * 2
+    assert max(rates_used(rig, BATCHES)) == pytest.approx(highest / 2, rel=0.02)
+
+
 def test_a_snapshot_that_holds_the_damage_is_passed_over():
     rig = Rig().guarded(**ROLLBACK).train(BATCHES[:39])
     rig.optimizer.state[rig.model.gain]["exp_avg_sq"].data.fill_(math.inf)  # only the periodic scan sees this

@@ -23,6 +23,8 @@ class _Limits:
     scale: float = 1.0
     #: The highest rate allowed in the first parameter group; the other groups keep their proportion to it.
     ceiling: float = math.inf
+    #: Whether the ceiling lowers `scale` for good, so that a schedule which rose past it still decays afterwards.
+    keeps_shape: bool = False
     #: Updates since the last rollback, while warming up.
     warming: int | None = None
 
@@ -42,11 +44,14 @@ class RateLimiter:
     @property
     def factor(self) -> float:
         """What the scheduled rate is multiplied by in the next update."""
+        warming, factor = self._limits.warming, self._capped_scale()
+        return factor if warming is None else factor * self._warm_up(warming + 1)
+
+    def _capped_scale(self) -> float:
         limits = self._limits
-        factor = limits.scale
         if limits.ceiling < math.inf and (rate := float(self._first.param_groups[0]["lr"])):
-            factor = min(factor, limits.ceiling / rate)
-        return factor if limits.warming is None else factor * self._warm_up(limits.warming + 1)
+            return min(limits.scale, limits.ceiling / rate)
+        return limits.scale
 
     def apply(self, optimizer: Optimizer) -> None:
         if not self._scheduled and (factor := self.factor) != 1:
@@ -60,20 +65,28 @@ class RateLimiter:
             group["lr"] = rate
 
     def count_update(self) -> None:
+        if self._limits.keeps_shape:
+            self._limits.scale = self._capped_scale()
         if (warming := self._limits.warming) is not None:
             self._limits.warming = warming + 1 if warming + 1 < self._warm_up.steps else None
 
     def warm_up_again(self) -> None:
         self._limits.warming = 0
 
-    def lower(self, readings: Iterable[Reading], onset: int, usual: float | None) -> str:
-        """Halve the rate, and cap it at `usual` if it has jumped far above that. Return what was done."""
+    def lower(self, before: list[float], since: list[float], *, blame_rate: bool) -> str:
+        """Halve the rate, cap it where that is not enough, and return what was done.
+
+        `before` is the `median_and_highest` rate before the trouble first struck, and `since` that since it returned.
+        """
         limits = self._limits
         limits.scale *= _LOWERING
         limits.ceiling *= _LOWERING
-        peak = max((r.lr for r in readings if r.step >= onset and r.lr is not None), default=0.0)
-        if usual and peak > _JUMP * usual:
-            limits.ceiling = min(limits.ceiling, usual)
+        if before and since:
+            usual, highest = before
+            if highest > _JUMP * usual or since[1] > _JUMP * highest:
+                limits.ceiling, limits.keeps_shape = min(limits.ceiling, usual), False
+            elif blame_rate and limits.ceiling == math.inf:  # a rising schedule would soon be back where it failed
+                limits.ceiling, limits.keeps_shape = _LOWERING * highest, True
         cap = f", and at most {limits.ceiling:.3g}" if limits.ceiling < math.inf else ""
         return f"The learning rate is now {limits.scale:g} times the scheduled one{cap}."
 
@@ -82,10 +95,10 @@ class RateLimiter:
         return state | {"ceiling": state["ceiling"] if state["ceiling"] < math.inf else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._limits = _Limits(state["scale"], state["ceiling"] or math.inf, state["warming"])
+        self._limits = _Limits(**state | {"ceiling": state["ceiling"] or math.inf})
 
 
-def usual_rate(readings: Iterable[Reading], before: int) -> float | None:
-    """Return the median rate of the steps before the trouble."""
-    rates = [reading.lr for reading in readings if reading.step < before and reading.lr]
-    return statistics.median(rates) if rates else None
+def median_and_highest(readings: Iterable[Reading]) -> list[float]:
+    """Return those two of the readings' rates, or nothing if they have none."""
+    rates = [reading.lr for reading in readings if reading.lr]
+    return [statistics.median(rates), max(rates)] if rates else []

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from torch.nn.parameter import is_lazy
@@ -11,7 +11,7 @@ from surefoot._detect import Detector
 from surefoot._guard import snapshot
 from surefoot._guard.evidence import state_tensors
 from surefoot._guard.options import Options
-from surefoot._guard.rate import RateLimiter, usual_rate
+from surefoot._guard.rate import RateLimiter, median_and_highest
 from surefoot._guard.run import Run
 from surefoot._guard.shelves import DiskShelf, MemoryShelf, Shelf
 from surefoot._records import Reading
@@ -26,9 +26,12 @@ _REACH_INTERVALS = 16
 _MARGIN_STEPS = 10
 # Trouble is over when the run has gone this many intervals past the point where it struck.
 _CALM_INTERVALS = 5
+# A loss that is high from the first step after a rollback points to a run of bad data, which is waited out this long.
+_BAD_DATA_STEPS = 200
 
 
 class Outcome(NamedTuple):
+    onset: int
     #: The step of the snapshot that was restored, if there was a good one.
     restored_step: int | None
     can_go_on: bool
@@ -40,9 +43,12 @@ class _Episode:
     """One bout of trouble and its rollbacks. The fields are stored in checkpoints."""
 
     tries: int = 0
+    #: The steps of its first and its latest rollback, and of the snapshot that the latest went back to.
+    first_step: int = 0
+    latest_step: int = 0
     restored_step: int = 0
     over_at: int = 0
-    usual_rate: float | None = None
+    rates_before: list[float] = field(default_factory=list)
 
 
 class Recovery:
@@ -82,31 +88,41 @@ class Recovery:
         kept = thin([*(earlier for earlier in held if earlier < step), step], room, every)
         self._shelf.put(step, state, evict=[earlier for earlier in held if earlier not in kept])
 
-    def roll_back(self, step: int, onset: int, readings: Sequence[Reading]) -> Outcome:
+    def roll_back(self, step: int, onset: int, readings: Sequence[Reading], *, diverged: bool) -> Outcome:
         """Go back to before `onset`: further than last time, and at a lower rate, if the trouble has returned."""
         if step >= self._episode.over_at:
-            self._episode = _Episode(usual_rate=usual_rate(readings, before=onset))
+            before = median_and_highest(reading for reading in readings if reading.step < onset)
+            self._episode = _Episode(first_step=step, rates_before=before)
         episode = self._episode
-        spent = episode.tries >= self._options.max_rollbacks
+        unbroken = diverged and episode.tries > 0 and onset <= episode.latest_step
+        waiting = unbroken and step - episode.first_step <= _BAD_DATA_STEPS
+        spent = episode.tries >= self._options.max_rollbacks and not waiting
+        returned = episode.tries > 0 and not (waiting or spent)
+        if unbroken:
+            onset = episode.latest_step
         latest = onset - _MARGIN_STEPS
-        if episode.tries and not spent:
-            latest = min(latest, episode.restored_step - 1)
+        if waiting or returned:
+            latest = min(latest, episode.restored_step - returned)
         state = self._restore_one_of(_by_preference(self._common_steps(), latest, onset))
         if state is None:
-            return Outcome(None, False, "There is no good snapshot from before it to go back to.")
+            return Outcome(onset, None, False, "There is no good snapshot from before it to go back to.")
         restored: int = state["step"]
         self._shelf.drop([later for later in self._shelf.steps() if later > restored])
         sentence = f"The state from before step {restored} is restored."
         if spent:
-            return Outcome(restored, False, f"{episode.tries} rollbacks did not cure it (max_rollbacks). {sentence}")
-        if episode.tries:
-            sentence += f" {self._rate.lower(readings, onset, episode.usual_rate)}"
+            sentence = f"{episode.tries} rollbacks did not cure it (max_rollbacks). {sentence}"
+            return Outcome(onset, restored, False, sentence)
+        if waiting:
+            sentence += " The loss has been high on every batch since the last rollback, so the data may be bad."
+        elif returned:
+            since = median_and_highest(reading for reading in readings if reading.step >= onset)
+            sentence += f" {self._rate.lower(episode.rates_before, since, blame_rate=diverged and not unbroken)}"
         self._rate.warm_up_again()
-        episode.tries += 1
-        episode.restored_step = restored
+        episode.tries += not waiting
+        episode.latest_step, episode.restored_step = step, restored
         episode.over_at = step + (step - restored) + _CALM_INTERVALS * self._options.snapshot_every
         self._due = max(self._due, step + self._options.rewarm_steps)
-        return Outcome(restored, True, sentence)
+        return Outcome(onset, restored, True, sentence)
 
     def restore_latest(self) -> dict[str, Any] | None:
         """Restore the newest good snapshot on disk, and return the guard's state that went with it."""

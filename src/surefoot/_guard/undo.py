@@ -66,6 +66,7 @@ class Undo:
         run = self._run
         self.restore_model()
         run.drop_gradients()
+        run.parallel.forget_first_step()
         restore_schedulers(run.schedulers, self._schedulers)
         for optimizer, settings in zip(run.optimizers, self._settings, strict=False):
             restore_group_settings(optimizer, settings)

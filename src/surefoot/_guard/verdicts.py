@@ -103,18 +103,19 @@ class Verdicts:
             policy = self._options.on_divergence
             assert policy != "ignore"
             incident.kind, incident.action = "divergence", policy
-            harm = f"the loss has diverged since step {event.onset}, from {event.baseline:.4g} to {event.loss:.4g}"
             if policy == "rollback":
                 outcome = self._roll_back(incident, onset=event.onset)
             elif policy == "warn":
                 outcome = 'Training goes on; on_divergence="rollback" would go back and try again.'
+            harm = f"the loss has diverged since step {incident.onset}, from {event.baseline:.4g} to {event.loss:.4g}"
         incident.message = headline(incident.step, incident.action, harm, outcome)
         self._record(incident)
 
     def _roll_back(self, incident: Incident, onset: int) -> str:
         assert self.recovery
-        outcome = self.recovery.roll_back(incident.step, onset, self.journal.readings)
-        incident.onset, incident.restored_step = onset, outcome.restored_step
+        diverged = incident.kind == "divergence"
+        outcome = self.recovery.roll_back(incident.step, onset, self.journal.readings, diverged=diverged)
+        incident.onset, incident.restored_step = outcome.onset, outcome.restored_step
         if not outcome.can_go_on:
             incident.action = "stop"
         self.tally = Tally()

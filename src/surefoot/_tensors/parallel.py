@@ -99,6 +99,12 @@ class DataParallel:
         for group in self._groups:
             group._partial_reduce_output = None
 
+    def forget_first_step(self) -> None:
+        """Undo DDP's plan to rearrange its buckets after a first step, since their order affects rounding."""
+        for wrapper in self._wrappers:
+            if not (wrapper._has_rebuilt_buckets or wrapper.static_graph or wrapper.find_unused_parameters):
+                wrapper.reducer._reset_state()
+
     def reshard(self) -> None:
         """Free gathered parameters, which would otherwise hide a change to their shards."""
         for group in self._groups:
