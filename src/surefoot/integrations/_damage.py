@@ -1,0 +1,36 @@
+"""The last look before a checkpoint is written, since a damaged one could replace the last good one."""
+
+from torch.nn.parameter import is_lazy
+
+from surefoot._errors import TrainingDiverged
+from surefoot._guard.engine import Engine
+from surefoot._guard.evidence import state_tensors
+from surefoot._tensors.scan import all_tensors_finite, is_finite
+
+
+class DamageCheck:
+    """Scans a run's trained parameters, its optimizer state, and the buffers that were finite when it began."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._run, self._journal = engine.run, engine.verdicts.journal
+        buffers = self._run.model.named_buffers()
+        self._finite_buffers = {name for name, buffer in buffers if is_lazy(buffer) or is_finite(buffer)}
+
+    def finds_damage(self, *, together: bool, with_optimizers: bool = True) -> bool:
+        """With `together`, all ranks must call it and get one answer, so that none is left waiting for a save."""
+        run = self._run
+        tensors = [parameter for parameter in run.named_parameters().values() if parameter.requires_grad]
+        tensors += [buffer for name, buffer in run.model.named_buffers() if name in self._finite_buffers]
+        if with_optimizers:
+            tensors += [tensor for optimizer in run.optimizers for tensor in state_tensors(optimizer)]
+        damaged = not all_tensors_finite([tensor for tensor in tensors if not is_lazy(tensor)])
+        return any(run.ranks.gather(damaged).values()) if together else damaged
+
+    def refuse_damage(self, *, together: bool, with_optimizers: bool = True) -> None:
+        """Raise in place of saving."""
+        if self.finds_damage(together=together, with_optimizers=with_optimizers):
+            raise TrainingDiverged(
+                "Nothing was saved: the model or its optimizer holds NaN or infinity. "
+                "Resume from an earlier checkpoint.",
+                self._journal.incidents[-1] if self._journal.incidents else None,
+            )

@@ -1,0 +1,63 @@
+"""Reaches the Trainer, whose callbacks are given neither the batch nor the loss, and computes its loss."""
+
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+
+from surefoot._tensors.parallel import unsupported_set_up
+from surefoot.integrations._attributes import attributes_kept, ignore, wrap
+
+# These step inside the backward pass, before a gradient can be judged.
+_EARLY_OPTIMIZERS = {"LayerWiseDummyOptimizer": "a layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
+
+
+def calling_trainer(callback: TrainerCallback) -> Any:
+    """Return the Trainer that is calling this callback.
+
+    Forward hooks would do without it, but they miss the labels under `compute_loss_func`, never see a loss
+    that is computed outside the model, and break the graph of a compiled one.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and any(callback is own for own in caller.callback_handler.callbacks):
+            return caller
+    raise RuntimeError(f"{type(callback).__name__} works only among the callbacks of a transformers.Trainer")
+
+
+def bare_optimizer(trainer: Any) -> Any:
+    optimizer = trainer.optimizer
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def refuse_unsupported(trainer: Any) -> None:
+    """Go by the settings too, so that the refusal comes before a model has been sharded."""
+    name = unsupported_set_up([trainer.model_wrapped, trainer.optimizer])
+    if trainer.is_deepspeed_enabled:
+        name = "DeepSpeed"
+    elif trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
+        name = "FSDP1"
+    if name := name or _EARLY_OPTIMIZERS.get(type(bare_optimizer(trainer)).__name__):
+        raise ValueError(f"surefoot cannot guard a run that uses {name}. It supports one device, DDP and FSDP2.")
+
+
+def training_loss(trainer: Any, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    """Return the loss as `training_step` computes it. On the bare model that waits for no other rank."""
+    with trainer.compute_loss_context_manager():
+        prepared = trainer._prepare_inputs(inputs)
+        return trainer.compute_loss(model, prepared, num_items_in_batch=num_items_in_batch)
+
+
+@contextmanager
+def muted(trainer: Any) -> Iterator[None]:
+    """Keep extra calls of `compute_loss` out of the logs, and out of the tallies that a subclass keeps."""
+    with attributes_kept(trainer):
+        wrap(trainer, "log", ignore)  # undone with the other attributes
+        yield
