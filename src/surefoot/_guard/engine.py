@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot._guard.early_scan import EarlyScan
 from surefoot._guard.evidence import parameters_of
 from surefoot._guard.explaining import Replay
 from surefoot._guard.gate import Gate
@@ -42,7 +43,6 @@ class Engine:
         self.reminders = Reminders(run.optimizers)
         self._undo = Undo(run)
         self._undo.mark(None)
-        self._gate = Gate(run, options, self._undo)
 
         self._window: Window | None = None
         self._replay: Replay | None = None
@@ -57,6 +57,8 @@ class Engine:
             if earlier := _ENGINES.get(id(optimizer)):
                 earlier.close()
             _ENGINES[id(optimizer)] = self
+        self._early_scan = EarlyScan(run, self._running_window)
+        self._gate = Gate(run, options, self._undo, self._early_scan)
         self._hooks = Hooks(run, self)
 
     @property
@@ -81,7 +83,7 @@ class Engine:
             self.verdicts.prepare_step()
         random_state = RandomState.capture()
         if self._window is None:
-            self._hooks.follow_parameters()
+            self._early_scan.follow_parameters()
             self._undo.mark(random_state)
             self._window = Window()
         self.item = Item(KeptBatch(item, random_state, clone=self._edits_batches is not False, numbered=numbered))
@@ -170,6 +172,7 @@ class Engine:
         if not self.closed:
             self.closed = True
             self._hooks.remove()
+            self._early_scan.close()
             self.abandon()
             self.reminders.check_optimizers()
 
@@ -186,13 +189,8 @@ class Engine:
         if not self._replay and isinstance(loss, (Tensor, float)):
             self._open_window().note_evidence().implied_losses.append(total_of("loss", loss))
 
-    def backward_ended(self) -> None:
-        if self._in_item and self._window:
-            self._gate.note_backward(self._window)
-
-    def reducing_gradients(self, gradients: Tensor) -> None:
-        if self._in_item and self._window:
-            self._gate.note_reduction(self._window, gradients)
+    def _running_window(self) -> Window | None:
+        return self._window if self._in_item else None
 
     def enter_update(self, optimizer: Optimizer) -> None:
         self.reminders.note_step(optimizer)

@@ -1,19 +1,19 @@
 """The quick look that every step gets: one read of each tensor, one sync, one collective."""
 
 import math
-import sys
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from surefoot._guard import risk
+from surefoot._guard.early_scan import EarlyScan
 from surefoot._guard.run import Run
 from surefoot._guard.window import Window
 from surefoot._records import Reading
 from surefoot._tensors.buffers import SavedBuffers
 from surefoot._tensors.marks import loss_scale, write_counts
-from surefoot._tensors.scan import Total, add, all_tensors_finite, as_total, square_sum
+from surefoot._tensors.scan import Total, add, as_total, square_sum
 
 # Optimizer state that only a safe update has touched is scanned this often, for damage in memory.
 _FULL_SCAN_STEPS = 100
@@ -35,17 +35,10 @@ class Evidence(NamedTuple):
 class Inspector:
     """Scans a run's tensors."""
 
-    def __init__(self, run: Run, buffers: SavedBuffers) -> None:
-        self._run, self._buffers = run, buffers
+    def __init__(self, run: Run, buffers: SavedBuffers, early_scan: EarlyScan) -> None:
+        self._run, self._buffers, self._early_scan = run, buffers, early_scan
         #: Each optimizer's write counts after its last safe update.
         self._vouched_for: dict[Optimizer, list[int]] = {}
-
-    def own_gradients(self, gradients: list[Tensor]) -> Total:
-        """Return the squared norm of gradients that the loop may be about to clip."""
-        total = square_sum(gradients)
-        if isinstance(total, float) and total == math.inf and all_tensors_finite(gradients):
-            return sys.float_info.max
-        return total
 
     def before_update(self, window: Window, step: int, optimizer: Optimizer | None, overflow: bool) -> Evidence:
         """Look at a window before an optimizer steps or, given none, at its losses and buffers alone."""
@@ -61,7 +54,8 @@ class Inspector:
             stepping = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             understood, half = risk.is_understood(optimizer), risk.any_half(stepping)
             wild = risk.has_wild_settings(optimizer, half=half)
-            gradient = square_sum([p.grad for p in self.judged_parameters(optimizer) if p.grad is not None])
+            gradients = [p.grad for p in stepping] if run.scaler or len(run.optimizers) == 1 else run.gradients()
+            gradient = square_sum(gradients)
             weights = square_sum(self._inputs(optimizer, stepping, step, understood))
             rates = [_total(group.get("lr") or 0.0) for group in optimizer.param_groups]
         # A fused optimizer is stepped whatever its scaler found, and is told the result.
@@ -74,6 +68,8 @@ class Inspector:
         loss, count, other, own, gradient, weights, rate, all_rates, found_inf, scale, *flags = means
         wild, half, unknown, saw_backward = map(bool, flags)
 
+        if optimizer is not None and math.isfinite(gradient):
+            self._early_scan.note_update(window, gradients, same_norm=own == gradient or not saw_backward)
         if getattr(optimizer, "grad_scale", None) is not None:
             gradient /= scale * scale
         # Without an update, gradients count once the data has run out, unless a scaler has yet to judge them.
@@ -100,7 +96,7 @@ class Inspector:
         if not understood:
             return []  # its results are scanned instead
         if self._vouched_for.get(optimizer) == write_counts(state_tensors(optimizer)):
-            return [_rows_in_use(parameter, parameter) for parameter in stepping]
+            return [_rows_in_use(p, p) if p.grad.is_sparse else p for p in stepping]  # type: ignore[union-attr]
         return _updated_tensors(optimizer, stepping)
 
     def vouch_for(self, optimizer: Optimizer) -> None:
@@ -120,8 +116,8 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def state_tensors(optimizer: Optimizer) -> list[Tensor]:
-    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
-    return [value for state in states for value in state.values() if isinstance(value, Tensor)]
+    states = optimizer.state.values()
+    return [v for state in states if isinstance(state, dict) for v in state.values() if isinstance(v, Tensor)]
 
 
 def _updated_tensors(optimizer: Optimizer, parameters: list[Tensor]) -> list[Tensor]:

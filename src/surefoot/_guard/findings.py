@@ -127,7 +127,8 @@ class Examiner:
             )
         elif self._run.scaler is None and _clipped_away(window, list(judged.values())):
             diagnosis = Diagnosis(harm="a gradient was not finite before it was clipped")
-        elif scale is not None and item is not None:  # under FSDP2 it may have landed in another rank's shard
+        elif item is not None and (scale is not None or self._run.parallel.sharded):
+            # Under FSDP2 it may have landed in another rank's shard.
             diagnosis = Diagnosis(harm="a gradient is not finite")
         else:
             return None

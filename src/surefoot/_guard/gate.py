@@ -1,8 +1,8 @@
 """Judges a window before and after each update, and keeps what is needed to take the step back."""
 
-from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from surefoot._guard.early_scan import EarlyScan
 from surefoot._guard.evidence import Inspector
 from surefoot._guard.findings import Examiner
 from surefoot._guard.options import Options
@@ -16,9 +16,9 @@ from surefoot._records import Reading
 class Gate:
     """Sets `window.fault` when a step must not stand."""
 
-    def __init__(self, run: Run, options: Options, undo: Undo) -> None:
-        self._run, self._undo = run, undo
-        self._inspector = Inspector(run, undo.buffers)
+    def __init__(self, run: Run, options: Options, undo: Undo, early_scan: EarlyScan) -> None:
+        self._run, self._undo, self._early_scan = run, undo, early_scan
+        self._inspector = Inspector(run, undo.buffers, early_scan)
         self._examiner = Examiner(run, options, self._inspector, undo.buffers)
         #: The risk of the update that is under way; None if there is none, or a scaler is dropping it.
         self._risk: Risk | None = None
@@ -26,19 +26,11 @@ class Gate:
         #: With several optimizers that is assumed until a step has shown otherwise.
         self._interleaved: bool | None = None if len(run.optimizers) > 1 else False
 
-    def note_backward(self, window: Window) -> None:
-        gradients = [parameter.grad for parameter in self._run.parameters() if parameter.grad is not None]
-        window.note_evidence().gradients = [self._inspector.own_gradients(gradients)]
-
-    def note_reduction(self, window: Window, gradients: Tensor) -> None:
-        window.note_evidence().gradients.append(self._inspector.own_gradients([gradients]))
-
     def note_micro_batch(self, window: Window) -> None:
         """Note how an item without an update has left things, so that a later fault can be traced to it."""
         item = window.items[-1]
         item.buffers = self._undo.buffers.suspicion()
-        if unreduced := self._run.parallel.unreduced_gradients():
-            item.gradients = [self._inspector.own_gradients(unreduced)]
+        self._early_scan.note_micro_batch(item)
         window.shed_batches()
 
     def prepare(self, optimizer: Optimizer) -> None:

@@ -1,4 +1,4 @@
-"""Connects the engine to optimizers, backward passes and a GradScaler, and disconnects it."""
+"""Connects the engine to optimizers and a GradScaler, and disconnects it."""
 
 import functools
 from collections.abc import Callable
@@ -6,17 +6,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from surefoot._guard.run import Run
-from surefoot._tensors.backward_end import BackwardEnd
 
 
 class Listener(Protocol):
     def imply_loss(self, loss: Any) -> None: ...
-    def backward_ended(self) -> None: ...
-    def reducing_gradients(self, gradients: Tensor) -> None: ...
     def enter_update(self, optimizer: Optimizer) -> None: ...
     def judge_update(self, optimizer: Optimizer, overflow: bool = False) -> bool: ...
     def leave_update(self, optimizer: Optimizer) -> None: ...
@@ -28,12 +24,9 @@ class Hooks:
     def __init__(self, run: Run, listener: Listener) -> None:
         self._run, self._listener = run, listener
         self._stepped = False
-        self._watched: list[int] = []
-        self._backward_end = BackwardEnd(listener.backward_ended)
         before, after = torch.compiler.disable(self._before_step), torch.compiler.disable(self._after_step)
         self._handles = [optimizer.register_step_pre_hook(before) for optimizer in run.optimizers]
         self._handles += [optimizer.register_step_post_hook(after) for optimizer in run.optimizers]
-        run.parallel.tap_gradients(listener.reducing_gradients)
         if run.scaler:
             # A scaler has no hooks, and on overflow it never calls an unfused optimizer.
             vars(run.scaler).update(
@@ -41,22 +34,9 @@ class Hooks:
                 step=_Override(run.scaler, "step", self._step),
             )
 
-    def follow_parameters(self) -> None:
-        """Watch the backward passes of the parameters that are trained now; a loop may freeze and add some."""
-        if self._run.parallel.sharded:
-            return
-        trained = [
-            parameter for parameter in self._run.parameters() if not is_lazy(parameter) and parameter.requires_grad
-        ]
-        if (watched := list(map(id, trained))) != self._watched:
-            self._watched = watched
-            self._backward_end.watch(trained)
-
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._backward_end.watch([])
-        self._run.parallel.tap_gradients(None)
         for name in ("scale", "step") if self._run.scaler else ():
             vars(self._run.scaler).pop(name, None)
 

@@ -42,6 +42,9 @@ class Run:
         """Return the parameters that the optimizers hold now."""
         return [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
 
+    def gradients(self) -> list[Tensor]:
+        return [gradient for parameter in self.parameters() if (gradient := parameter.grad) is not None]
+
     def named_parameters(self) -> dict[str, Tensor]:
         """Return the model's parameters, and any others that an optimizer holds, such as a temperature."""
         self.parallel.reshard()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-PLAIN_TYPES = (Tensor, nn.Parameter)
+PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 #: The floating types that torch has reductions for; the 8-bit ones are missing.
 REDUCIBLE = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 CHUNK_ELEMENTS = 1 << 18

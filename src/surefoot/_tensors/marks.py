@@ -1,6 +1,6 @@
 """Small facts about tensors, optimizers and scalers that torch keeps in private attributes."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,9 +9,12 @@ from torch.optim import Optimizer
 from surefoot._tensors.scan import Total, as_total
 
 
-def write_counts(tensors: Iterable[Tensor]) -> list[int]:
+def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     """Return how often each tensor has been written in place. Writes through `.data` are not counted."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # asking each tensor first would double the cost of every step's calls
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def step_hook_count(optimizer: Optimizer) -> int:

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-_TWISTER_BYTES = 4 * 625  # 624 words and a position
+_Twister = ctypes.c_char * (4 * 625)  # 624 words and a position
+# Reading these generators costs more than all else in a small model's step, and few loops draw from them. So
+# each state is kept beside the bytes of its twister, and read again only when those have changed.
+_last_python: tuple[bytes, Any] = (b"", None)
 _last_numpy: tuple[bytes, Any] = (b"", None)
+
+_PYTHON_GENERATOR = random._inst
+_PYTHON_TWISTER = _Twister.from_address(id(_PYTHON_GENERATOR) + object.__basicsize__)  # in CPython an id is an address
 
 
 class RandomState(NamedTuple):
@@ -24,7 +30,7 @@ class RandomState(NamedTuple):
         """Read the generators, without a device sync."""
         backend = _accelerator()
         device_state = backend.get_rng_state() if backend else None
-        return cls(torch.get_rng_state(), device_state, random.getstate(), _numpy_state())
+        return cls(torch.get_rng_state(), device_state, _python_state(), _numpy_state())
 
     def restore(self) -> None:
         """Set the generators. An accelerator's state is passed over where none is in use."""
@@ -68,13 +74,20 @@ class RandomState(NamedTuple):
         return cls(stored["cpu"], stored.get("accelerator"), python, numpy)
 
 
+def _python_state() -> Any:
+    global _last_python
+    raw = _PYTHON_TWISTER.raw
+    if raw != _last_python[0] or _last_python[1][2] != _PYTHON_GENERATOR.gauss_next:  # type: ignore[attr-defined]
+        _last_python = raw, random.getstate()
+    return _last_python[1]
+
+
 def _numpy_state() -> Any:
-    """Return NumPy's global state, from the last call if it has not moved: `get_state` takes 60 microseconds."""
     global _last_numpy
     generator = np.random.get_bit_generator()
     if type(generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
-    raw = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
+    raw = _Twister.from_address(generator.ctypes.state_address).raw
     last_raw, state = _last_numpy
     if raw != last_raw or state["has_gauss"]:  # a cached normal deviate is used up without moving the twister
         state = np.random.get_state(legacy=False)

@@ -59,32 +59,50 @@ def all_tensors_finite(tensors: Iterable[Tensor]) -> bool:
     return all(map(is_finite, alone))
 
 
-def square_sum(tensors: Iterable[Tensor]) -> Total:
+def square_sum(tensors: list[Tensor]) -> Total:
     """Return the sum of the squares of all floating values, which is finite only if they all are.
 
     It reads each value once. On an accelerator it uses batched kernels and does not sync.
     """
-    small: list[Tensor] = []
-    others: list[Tensor] = []
-    total: Any = 0.0
     grad_mode = torch.is_grad_enabled()
     torch._C._set_grad_enabled(False)  # the context manager costs as much as a small model's scan
     try:
-        for tensor in tensors:
-            usual = type(tensor) in PLAIN_TYPES and tensor.dtype is torch.float32 and tensor.is_cpu
-            if not usual or tensor.layout is not torch.strided or tensor.is_nested:
-                others.append(tensor)
-            elif tensor.numel() <= _SMALL_ELEMENTS:
-                small.append(tensor)
-            elif tensor.is_contiguous():
-                total += _self_dot(tensor.view(-1))
-            else:
-                others.append(tensor)
-        for start in range(0, len(small), _BUNDLE_TENSORS):
-            total += _self_dot(_flatten(small[start : start + _BUNDLE_TENSORS]))
-        return add([total, *_batched_square_sums(others)]) if others else total
+        flat = _as_one_bundle(tensors)
+        return _sorted_square_sum(tensors) if flat is None else _self_dot(flat)
     finally:
         torch._C._set_grad_enabled(grad_mode)
+
+
+def _as_one_bundle(tensors: list[Tensor]) -> Tensor | None:
+    """Join a small model's tensors without asking each what it is, which would take as long as their scan."""
+    if not (0 < len(tensors) <= _BUNDLE_TENSORS and tensors[0].is_cpu and PLAIN_TYPES.issuperset(map(type, tensors))):
+        return None
+    if sum(map(Tensor.numel, tensors)) > _BUNDLE_TENSORS * _SMALL_ELEMENTS:
+        return None
+    try:
+        flat = _flatten(tensors)
+    except RuntimeError:  # sparse ones, for instance
+        return None
+    return flat if flat.dtype is torch.float32 and not flat.is_nested else None
+
+
+def _sorted_square_sum(tensors: list[Tensor]) -> Total:
+    small: list[Tensor] = []
+    others: list[Tensor] = []
+    total = 0.0
+    for tensor in tensors:
+        usual = type(tensor) in PLAIN_TYPES and tensor.dtype is torch.float32 and tensor.is_cpu
+        if not usual or tensor.layout is not torch.strided or tensor.is_nested:
+            others.append(tensor)
+        elif tensor.numel() <= _SMALL_ELEMENTS:
+            small.append(tensor)
+        elif tensor.is_contiguous():
+            total += _self_dot(tensor.view(-1))
+        else:
+            others.append(tensor)
+    for start in range(0, len(small), _BUNDLE_TENSORS):
+        total += _self_dot(_flatten(small[start : start + _BUNDLE_TENSORS]))
+    return add([total, *_batched_square_sums(others)]) if others else total
 
 
 def _self_dot(flat: Tensor) -> float:

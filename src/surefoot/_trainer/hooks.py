@@ -118,4 +118,4 @@ def _step_values(state: State, hook: str) -> list[Any]:
 
 
 def _marks(values: list[Any]) -> list[int]:
-    return [*map(id, values), *write_counts(value for value in values if isinstance(value, Tensor))]
+    return [*map(id, values), *write_counts([value for value in values if isinstance(value, Tensor)])]

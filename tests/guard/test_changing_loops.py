@@ -1,0 +1,53 @@
+"""Loops that change their ways after the guard has stopped reading gradients at the end of each backward pass."""
+
+import math
+
+import pytest
+
+from tests.guard.rigs import Rig, make_batches, without
+
+PLAIN = make_batches(8)
+
+
+def skipped_steps(rig):
+    return [incident.step for incident in rig.guard.incidents if incident.action == "skip"]
+
+
+def test_clipping_that_starts_late_hides_no_infinity():
+    faults = {2: "infinite_gradient"}
+    states = []
+    for guarded in (False, True):
+        rig = (Rig().guarded() if guarded else Rig()).train(PLAIN)
+        rig.clip, batches = "value", make_batches(5, faults)
+        states.append(rig.train(batches if guarded else without(batches, faults)).state())
+    assert skipped_steps(rig) == [10]
+    assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_accumulation_that_starts_late_drops_whole_windows(index):
+    faults = {index: "backward"}
+    states = []
+    for guarded in (False, True):
+        rig = (Rig().guarded() if guarded else Rig()).train(PLAIN)
+        rig.accumulate, batches = 3, make_batches(9, faults)
+        states.append(rig.train(batches if guarded else without(batches, faults, 3)).state())
+    assert skipped_steps(rig) == [8]
+    assert rig.guard.incidents[0].diagnosis.phase == "backward"
+    assert states[0] == states[1]
+
+
+def test_freezing_parameters_does_not_hide_a_backward_pass():
+    rig = Rig().guarded().train(PLAIN)
+    rig.model.head.requires_grad_(False)
+    rig.accumulate = 2
+    assert rig.train(make_batches(4)).guard.counts["steps"] == 10
+
+
+def test_a_gradient_spoilt_behind_autograds_back_is_caught():
+    rig = Rig().guarded(replays=0).train(PLAIN)
+    for batch in rig.guard.watch(PLAIN[:1]):
+        rig.backward(batch)
+        rig.model.inp.weight.grad.data[0, 0] = math.nan
+        rig.update()
+    assert skipped_steps(rig) == [8]
