@@ -1,0 +1,174 @@
+"""Draws whole runs and their faults, and holds the guard to a reference run that never saw the bad batches.
+
+`pytest tests/guard/test_fault_injection.py --faults 2000` is the long version.
+"""
+
+import math
+import random
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+from surefoot import TrainingDiverged, all_finite, load_incidents, schedules
+from tests.guard.rigs import FAULTS, Rig, make_batch
+
+
+class Sequential(nn.Module):
+    """Reads a sample's six features as three steps of two."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.out = layer, nn.Linear(6, 8)
+
+    def forward(self, x):
+        result = self.layer(x.view(-1, 3, 2))
+        return self.out((result[0] if isinstance(result, tuple) else result).flatten(1))
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+FIRST_LAYERS = {
+    "linear": lambda: nn.Linear(6, 8),
+    "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 8)),
+    "convolution": lambda: Sequential(nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3, momentum=None))),
+    "recurrent": lambda: Sequential(nn.GRU(2, 2, batch_first=True)),
+    "attention": lambda: Sequential(nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)),
+    "checkpointed": lambda: Checkpointed(nn.Linear(6, 8), nn.Dropout(0.1), nn.Tanh()),
+}
+OPTIMIZERS = {
+    name: partial(getattr(optim, name), lr=0.01)
+    for name in ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+} | {
+    "SGD": partial(optim.SGD, lr=0.01, momentum=0.9, weight_decay=0.01),
+    "fused SGD": partial(optim.SGD, lr=0.01, momentum=0.9, fused=True),
+    "foreach AdamW": partial(optim.AdamW, lr=0.01, amsgrad=True, foreach=True),
+    "fused AdamW": partial(optim.AdamW, lr=0.01, fused=True),
+}
+SCHEDULERS = {
+    "none": None,
+    "step": partial(lr_scheduler.StepLR, step_size=2, gamma=0.9),
+    "restarts": partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=4),
+    "one cycle": partial(lr_scheduler.OneCycleLR, max_lr=0.02, total_steps=99, cycle_momentum=False),
+    "sequence": lambda o: lr_scheduler.SequentialLR(o, [lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 3)], [4]),
+    "warm-up": lambda o: schedules.Scheduler(o, schedules.WarmUp(schedules.Cosine(0.02, steps=20), steps=3)),
+}
+PRECISIONS = {
+    "float32": {},
+    "bfloat16 autocast": {"autocast": torch.bfloat16},
+    "float16 with a scaler": {"autocast": torch.float16, "scale": 256.0},
+}
+PHASES = {"input": "input", "buffer": "input", "forward": "forward"}
+SNAPSHOT_EVERY = 4
+
+
+@dataclass
+class Plan:
+    layer: str
+    optimizer: str
+    scheduler: str
+    precision: str
+    accumulate: int
+    clip: str | None
+    policy: str
+    replays: int
+    directory: str | None
+    #: The fault, or None, in each micro-batch of each step.
+    steps: list[list[str | None]]
+    #: What is overwritten in memory after those steps.
+    damage: str | None
+
+    @classmethod
+    def draw(cls, seed):
+        choose = (rng := random.Random(seed)).choice
+        accumulate, rate = choose([1, 1, 2, 3]), choose([0.1, 0.3, 0.6])
+        steps = [
+            [choose(FAULTS) if rng.random() < rate / accumulate else None for _ in range(accumulate)]
+            for _ in range(rng.randint(4, 16))
+        ]
+        parts = [choose(list(table)) for table in (FIRST_LAYERS, OPTIMIZERS, SCHEDULERS, PRECISIONS)]
+        policy, directory = choose(["stop", "skip", "skip", "rollback", "rollback"]), choose([None, "ok", "blocked"])
+        clip, replays, damage = choose([None, "norm", "value"]), choose([0, 2]), choose([None, "weight", "bias"])
+        return cls(*parts, accumulate, clip, policy, replays, directory, steps, damage)
+
+    def rig(self):
+        def wrap(net):
+            net.inp = FIRST_LAYERS[self.layer]()
+            return net
+
+        parts = OPTIMIZERS[self.optimizer], SCHEDULERS[self.scheduler], self.accumulate, self.clip
+        return Rig(*parts, wrap=wrap, **PRECISIONS[self.precision])
+
+    def faults_of(self, step):
+        """With a scaler, a bad gradient after a good forward pass is a routine overflow."""
+        routine = ("backward", "infinite_gradient") if "scaler" in self.precision else ()
+        return [fault for fault in self.steps[step] if fault and fault not in routine]
+
+    def faulty_steps(self):
+        steps = [step for step in range(len(self.steps)) if self.faults_of(step)]
+        return steps[:1] if self.policy == "stop" else steps
+
+    def batches(self, steps):
+        return [make_batch(10 * step + i, fault) for step in steps for i, fault in enumerate(self.steps[step])]
+
+    def reference(self, until):
+        return self.rig().train(self.batches(step for step in range(until) if not self.faults_of(step))).state()
+
+
+def pytest_generate_tests(metafunc):
+    seeds, left = [], metafunc.config.getoption("faults")
+    for seed in count():
+        seeds.append(seed)
+        if (left := left - len(Plan.draw(seed).faulty_steps())) <= 0:
+            break
+    metafunc.parametrize("seed", seeds)
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+def test_the_promises_hold(seed):
+    plan = Plan.draw(seed)
+    print(plan)
+    faulty, total = plan.faulty_steps(), len(plan.steps)
+    stops = plan.policy == "stop" and faulty
+    expected = plan.reference(faulty[0] if stops else total)
+    Path("blocked").touch()  # a file, so no incident can be saved under it
+    limits = {"max_consecutive_skips": 99, "max_skip_share": 1, "snapshot_every": SNAPSHOT_EVERY}
+    rig = plan.rig().guarded(on_fault=plan.policy, replays=plan.replays, directory=plan.directory, **limits)
+
+    def check_clean(_):
+        assert all_finite([rig.model, rig.optimizer])
+
+    if stops:
+        with pytest.raises(TrainingDiverged, match="The model is unchanged"):
+            rig.train(plan.batches(range(total)), check_clean)
+    else:
+        rig.train(plan.batches(range(total)), check_clean)
+    assert rig.state() == expected
+    incidents = rig.guard.incidents
+    assert [(i.step, i.action) for i in incidents] == [(step, "stop" if stops else "skip") for step in faulty]
+    for incident in incidents[: plan.replays]:
+        assert incident.diagnosis.phase == PHASES.get(plan.faults_of(incident.step)[0], "backward")
+    if plan.directory == "ok" and faulty:
+        assert [incident.step for incident in load_incidents("ok")] == faulty
+    if plan.damage and not stops:
+        check_damage(plan, rig)
+
+
+def check_damage(plan, rig):
+    getattr(rig.model.head, plan.damage).data[1] = math.nan
+    batches = [make_batch(999)] * plan.accumulate
+    if plan.policy != "rollback":
+        with pytest.raises(TrainingDiverged, match="The state is damaged"):
+            rig.train(batches)
+        return
+    state = rig.train(batches).state()
+    assert state == plan.reference(rig.guard.incidents[-1].restored_step)
