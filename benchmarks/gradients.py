@@ -1,7 +1,7 @@
 """Finding one wrong gradient entry among a million, against LBANN's method and `torch.autograd.gradcheck`.
 
-The three rivals that go entry by entry would take hours. Each is timed on one small tensor of the same model
-and scaled up by its count of forward passes. With --distilgpt2, that pretrained model is checked instead.
+The rivals that go entry by entry would take hours. Each is timed on a small part of the same model and scaled
+up by its count of forward passes. With --distilgpt2, that pretrained model is checked instead.
 """
 
 import argparse
@@ -95,12 +95,14 @@ def million():
         ("entry by entry", *by_entry, "extrapolated"),
         ("gradcheck, slow", *slow, "extrapolated"),
     ]
-    outcomes = {True: "passes the wrong gradient", False: "fails", None: "falls back to slow; cut short"}
+    outcomes = {True: "passes the wrong gradient", False: "fails", None: "falls back to slow; extrapolated"}
     for name, options in {
         "gradcheck, fast": {},
         "  atol=1e-12, rtol=1e-7": {"atol": 1e-12, "rtol": 1e-7},
     }.items():
         *cost, verdict = run_gradcheck(SpoiltLinear, fast_mode=True, max_passes=200, **options)
+        if verdict is None:  # it goes through the whole of the wrong tensor
+            cost = scaled(cost, 2 * build(nn.Linear)[0].get_parameter(WRONG_TENSOR).numel())
         rows.append((name, *cost, outcomes[verdict]))
     print_table(
         f"One gradient entry 10% off, among {entries:,}",

@@ -333,6 +333,41 @@ def around_function(function):
     return mlp(Net(lambda _, x: function(x))), labelled(8, 6), classify
 
 
+def adapter(between=lambda x: x):
+    """A low-rank adapter as it starts: `up` is zero, and so is the gradient of `down`."""
+    parts = {"down": nn.Parameter(torch.randn(16, 2)), "up": nn.Parameter(torch.zeros(2, 16))}
+    return mlp(Net(lambda m, x: x + between(x @ m.down) @ m.up, **parts)), labelled(8, 6), classify
+
+
+CORRECT["adapter_that_starts_at_zero"] = adapter
+
+
+@correct
+def mixture_of_experts():
+    def forward(m, x):
+        shares, chosen = m.gate(x).softmax(-1).topk(2)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(m.experts):
+            rows, ranks = torch.where(chosen == number)
+            mixed.index_add_(0, rows, expert(x[rows]) * shares[rows, ranks, None])
+        return mixed
+
+    experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(6))
+    return mlp(Net(forward, gate=nn.Linear(16, 6), experts=experts)), labelled(4, 6), classify
+
+
+@correct
+def variance_that_the_first_step_makes_negative():
+    model = Net(None, scale=nn.Parameter(torch.tensor([1.0, 1e-7])))
+    return model, torch.zeros(2), lambda m, x: torch.distributions.Normal(0, m.scale).log_prob(x).sum()
+
+
+@correct
+def saturated_in_float16():
+    model, (x, y), loss_fn = saturated_cross_entropy()
+    return model.half(), (x.half(), y), loss_fn
+
+
 def language_model(name, **sizes):
     import transformers
 

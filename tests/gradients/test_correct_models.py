@@ -61,6 +61,22 @@ def test_a_kernel_that_misreads_float64_is_checked_in_float32():
     assert "does not run in float64" in report.notes[0]
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_relu_network_of_zeros_passes(seed):
+    torch.manual_seed(seed)
+    model = mlp(nn.ReLU(), nn.Linear(16, 16), nn.ReLU())
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    assert check_gradients(model, labelled(8, 6), classify)
+
+
+def test_gradients_that_are_all_rounding_in_float32_raise_no_doubt():
+    model = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8))
+    report = check_gradients(model, torch.randn(4, 6), lambda model, x: model(x).sum())
+    assert (report.verdict, report.notes) == ("ok", ())
+    assert report.tensors[0].summary == "zero, as far as the noise shows"
+
+
 def unseeded_noise():
     draws = iter(torch.rand(10_000).tolist())
     return mlp(), labelled(8, 6), lambda model, batch: classify(model, batch) + next(draws) / 100
@@ -70,6 +86,15 @@ def bfloat16_only():
     return mlp(OwnTypeOnly(torch.bfloat16)).bfloat16(), labelled(8, 6, dtype=torch.bfloat16), classify
 
 
+def wrong_in_bfloat16_alone():
+    layer = tampering(lambda g: g * (1.2 if g.dtype == torch.bfloat16 else 1))
+    return mlp(layer).bfloat16(), labelled(8, 6, dtype=torch.bfloat16), classify
+
+
+def accuracy_as_the_loss():
+    return mlp(), labelled(2, 6), lambda model, batch: (model(batch[0]).argmax(1) == batch[1]).float().mean()
+
+
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -77,6 +102,8 @@ def bfloat16_only():
         (lambda: rescaled(1, 1e20), "noise"),
         (lambda: rescaled(torch.nan, 0), "the loss is nan"),
         (unseeded_noise, "differs between identical calls"),
+        (wrong_in_bfloat16_alone, "in bfloat16 it differs by more than rounding explains"),
+        (accuracy_as_the_loss, "gives no tensor a gradient"),
     ],
 )
 def test_what_cannot_be_judged_is_inconclusive_and_says_why(build, reason):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from surefoot import check_gradients
-from tests.gradients.correct import CORRECT, Net, OwnTypeOnly, classify, labelled, mlp, squares
+from tests.gradients.correct import CORRECT, Net, OwnTypeOnly, adapter, classify, labelled, mlp, squares
 from tests.gradients.planted import BUGS, Tampered, around, scale_entry, tampering, with_backward
 
 
@@ -123,6 +123,41 @@ def test_a_parameter_detached_at_construction_is_found():
     assert check_gradients(model, torch.randn(4, 6), squares)
     model.kept = model.weight.detach().t()
     assert "no gradient" in check_gradients(model, torch.randn(4, 6), squares).tensors[0].summary
+
+
+@pytest.mark.parametrize(
+    ("between", "culprit"), [(lambda x: Tampered.apply(x, torch.neg), "Tampered"), (torch.detach, "Net")]
+)
+def test_a_bug_behind_a_layer_that_starts_at_zero_is_found(between, culprit):
+    report = check_gradients(*adapter(between))
+    assert "1.down" in {failure.name for failure in report.failures}
+    assert blamed(report) == [("1", culprit)]
+
+
+@pytest.mark.parametrize("factor", [0, 2])
+def test_a_gradient_far_below_the_others_is_judged_by_its_own_size(factor):
+    model, batch, loss_fn = CORRECT["vanishing_gradients"]()
+    model[0].weight.register_hook(lambda grad: factor * grad)
+    report = check_gradients(model, batch, loss_fn)
+    assert {failure.name for failure in report.failures} == {"0.weight"}
+    assert blamed(report) == [("0", "Linear")]
+
+
+@pytest.mark.parametrize(("first", "weight"), [(nn.Identity, 1e-9), (OwnTypeOnly, 2e-3)])
+def test_a_detached_parameter_that_barely_moves_the_loss_is_found(first, weight):
+    shift = Net(lambda m, x: x + weight * m.shift.detach(), shift=nn.Parameter(torch.randn(16)))
+    report = check_gradients(mlp(first(), shift), labelled(8, 6), classify)
+    assert {failure.name for failure in report.failures} == {"2.shift"}
+
+
+def test_a_cell_that_is_wrong_only_at_a_late_time_step_is_named():
+    def unroll(m, x):
+        for step in range(20):
+            x = m.cell(x, torch.neg if step == 15 else torch.clone)
+        return x
+
+    layer = Net(unroll, cell=Net(lambda _, x, tamper: Tampered.apply(x, tamper)))
+    assert blamed(check_gradients(*around(layer))) == [("2.cell", "Tampered")]
 
 
 def test_only_the_wrong_one_of_two_functions_in_a_module_is_named():

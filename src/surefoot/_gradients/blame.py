@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -20,9 +19,6 @@ from surefoot._gradients.report import Culprit
 from surefoot._gradients.search import check_direction
 
 logger = logging.getLogger("surefoot")
-
-# A recurrent cell is called once per time step; so many of its calls in one place stand for the rest.
-_MAX_REPEATS = 8
 
 
 def find_culprits(replica: Replica, failed: Collection[str]) -> list[Culprit]:
@@ -44,18 +40,17 @@ class _Inquiry:
 
     def among(self, calls: list[Call], module: str | None) -> Iterator[Culprit]:
         """Yield the culprits in and under calls made by the named module."""
-        tries: Counter[object] = Counter()
+        blamed = set()  # a recurrent cell is called at each time step, and need be caught only once
         for call in calls:
-            tries[call.callee] += 1
-            if tries[call.callee] > _MAX_REPEATS:
+            if call.callee in blamed:
                 continue
             wrong = self._is_wrong(call)
             self.thorough &= wrong is not None
             if wrong is False:
                 continue
-            inner = list(self.among(call.inner, self._names.get(call.callee, module)))  # type: ignore[arg-type]
+            inner = list(self.among(call.inner, self._names.get(call.callee, module)))
             if inner or wrong:
-                tries[call.callee] = _MAX_REPEATS
+                blamed.add(call.callee)
                 yield from inner or [self._describe(call, module)]
 
     def _is_wrong(self, call: Call) -> bool | None:

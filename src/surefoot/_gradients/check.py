@@ -22,7 +22,7 @@ from surefoot._gradients.options import MethodName, Options
 from surefoot._gradients.precision import type_name
 from surefoot._gradients.progress import Meter
 from surefoot._gradients.replica import LossFn, Problem, Replica, replicate
-from surefoot._gradients.report import Culprit, GradientReport, TensorCheck
+from surefoot._gradients.report import Culprit, GradientReport, TensorCheck, Verdict
 from surefoot._gradients.search import Finding, check_direction, check_entries
 from surefoot._gradients.widths import Baseline, widest_replica
 
@@ -105,15 +105,15 @@ class _Check:
         with replicate(self._problem, None) as own:
             names = self._options.select([*(target.name for target in own.targets), *own.unsupported])
             baseline = Baseline.measure(own)
-        self._checks = {
-            name: TensorCheck(name, "inconclusive", "only dense and COO tensors can be checked") for name in names
-        }
+        for name in names:  # fixes the order, and stands for the tensors that are no targets
+            self._doubt(name, "only dense and COO tensors can be checked")
         del own  # its copy of the model
         if math.isfinite(baseline.loss):
             dtype = self._check_all(baseline)
         else:
-            dtype, reason = baseline.dtype, f"the loss is {baseline.loss}; surefoot.diagnose can say why"
-            self._checks = {name: TensorCheck(name, "inconclusive", reason) for name in names}
+            dtype = baseline.dtype
+            for name in names:
+                self._doubt(name, f"the loss is {baseline.loss}; surefoot.diagnose can say why")
         return GradientReport(
             tensors=tuple(self._checks.values()),
             culprits=tuple(dict.fromkeys(self._culprits)),
@@ -125,30 +125,51 @@ class _Check:
 
     def _check_all(self, baseline: Baseline) -> torch.dtype:
         with widest_replica(self._problem, baseline, self._notes) as wide:
-            width, departures = wide.width, baseline.departures(wide) if wide.width else []
+            width, departures = wide.width, baseline.departures(wide) if wide.width else {}
+            same_loss = abs(wide.value - baseline.loss) < baseline.slack * abs(baseline.loss)
             self._checks |= {check.name: check for check in self._examine(wide, self._checks, persist=True)}
         del wide
-        self._blame(width, [name for name, check in self._checks.items() if check.verdict == "failed"])
-        self._recheck([n for n in departures if n in self._checks and self._checks[n].verdict != "failed"], baseline)
+        self._blame(width, self._named("failed"))
+        if not baseline.connected:
+            for name in self._named("ok"):
+                self._doubt(name, "the loss gives no tensor a gradient, so there is nothing to compare")
+        departures = {name: departures[name] for name in self._named("ok") if name in departures}
+        departures = baseline.unexplained(self._problem, departures, torch.finfo(baseline.dtype).eps)
+        doubtful = {name: departures[name] for name in self._recheck(departures, type_name(baseline.dtype))}
+        self._weigh(doubtful, baseline, comparable=same_loss and not baseline.random)
         return width or baseline.dtype
 
-    def _recheck(self, names: Collection[str], baseline: Baseline) -> None:
-        """Check in the model's own type. Only a failure counts, since rounding too makes gradients differ."""
+    def _recheck(self, names: Collection[str], dtype: str) -> list[str]:
+        """Check in the model's own type, and return the tensors that could not be judged there."""
         if not names:
-            return
+            return []
         with replicate(self._problem, None) as own:
             own.differentiate()
             checks = self._examine(own, names, persist=False)
-        failed = [check for check in checks if check.verdict == "failed"]
-        if doubtful := [check.name for check in checks if check.verdict == "inconclusive"]:
+        failed = {c.name: replace(c, summary=f"{c.summary}; only in {dtype}") for c in checks if c.verdict == "failed"}
+        self._checks |= failed
+        self._blame(None, failed)
+        return [check.name for check in checks if check.verdict == "inconclusive"]
+
+    def _weigh(self, doubtful: dict[str, float], baseline: Baseline, *, comparable: bool) -> None:
+        """Withdraw the pass of a gradient that differs in the model's own type, although the loss does not."""
+        dtype = type_name(baseline.dtype)
+        if comparable:
+            # Autocast and casts inside the model round more coarsely than the parameters' type.
+            for name in baseline.unexplained(self._problem, doubtful, torch.finfo(torch.bfloat16).eps):
+                reason = f"right in a wider type, but in {dtype} it differs by more than rounding explains"
+                self._doubt(name, f"{reason}, and there the noise is too large to judge by")
+        elif doubtful:
             self._notes.append(
-                f"In {type_name(baseline.dtype)} the gradients of {len(doubtful):,} tensors, such as {doubtful[0]}, "
+                f"In {dtype} the gradients of {len(doubtful):,} of the tensors, such as {next(iter(doubtful))}, "
                 "come out differently, and could not be judged. Rounding and random numbers can cause that."
             )
-        for check in failed:
-            summary = f"{check.summary}; only in {type_name(baseline.dtype)}"
-            self._checks[check.name] = replace(check, summary=summary)
-        self._blame(None, [check.name for check in failed])
+
+    def _named(self, verdict: Verdict) -> list[str]:
+        return [name for name, check in self._checks.items() if check.verdict == verdict]
+
+    def _doubt(self, name: str, reason: str) -> None:
+        self._checks[name] = TensorCheck(name, "inconclusive", reason)
 
     def _examine(self, replica: Replica, names: Collection[str], *, persist: bool) -> list[TensorCheck]:
         targets = [target for target in replica.targets if target.name in names]

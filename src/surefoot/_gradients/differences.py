@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefoot._gradients.replica import Replica
+from surefoot._gradients.replica import Move, Replica
 from surefoot._gradients.targets import Direction, Target
 
 # An error bar is at least this many standard deviations of the noise.
@@ -38,8 +38,8 @@ class Probe:
     """The loss along one direction of one target."""
 
     def __init__(self, replica: Replica, target: Target, direction: Direction, noise: float) -> None:
-        self._replica, self._target, self._direction, self._noise = replica, target, direction, noise
-        self._origin = target.read(direction.start, direction.stop)
+        self._replica, self._target, self._noise = replica, target, noise
+        self._move = Move(target, direction, target.read(direction.start, direction.stop))
         self._analytical = target.slope(direction)
         self._rises: dict[float, float] = {}
 
@@ -58,14 +58,6 @@ class Probe:
         floor = self._floor(step)
         error = max(floor, abs(skew) / 2, abs(bend) / 2) if math.isfinite(numerical) else math.inf
         return Estimate(step, self._analytical, numerical, error, floor, (up + down) / step, bend)
-
-    def bold(self, step: float) -> Estimate:
-        """As `fourth_order`, for a step so long that the model may rightly refuse the values it leads to."""
-        try:
-            return self.fourth_order(step)
-        except (ValueError, RuntimeError):
-            self._replica.loss()  # raises if the step was not the reason
-            return Estimate(step, self._analytical, math.nan, math.inf, self._floor(step))
 
     def sharpest(self, step: float, *, wanted: float, expected: Sequence[float] = ()) -> Estimate:
         """Try shorter steps against kinks and curvature, then longer ones against noise, as far as needed.
@@ -86,10 +78,10 @@ class Probe:
                 return best
         last = first
         for _ in range(2 * _MAX_RUNGS):
-            too_long = last.step * _RUNG > max(self._target.scale, 0.1) / 2
-            if _suffices(best, wanted) or too_long or last.error > 2 * best.error:
+            too_long = last.step * _RUNG > self._target.longest_step
+            if _suffices(best, wanted) or too_long or last.error > 2 * best.error or math.isinf(last.error):
                 break
-            last = self.bold(last.step * _RUNG)
+            last = self.fourth_order(last.step * _RUNG)
             best = min(best, last, key=lambda estimate: estimate.error)
         return best
 
@@ -98,12 +90,7 @@ class Probe:
 
     def _rise(self, distance: float) -> float:
         if distance not in self._rises:
-            start, weights = self._direction
-            try:
-                self._target.write(start, self._origin.add(weights, alpha=distance))
-                self._rises[distance] = self._replica.loss() - self._replica.value
-            finally:
-                self._target.write(start, self._origin)
+            self._rises[distance] = self._replica.loss_at([self._move], distance) - self._replica.value
         return self._rises[distance]
 
 

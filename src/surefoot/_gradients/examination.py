@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from surefoot._gradients.judge import Judge, Outcome
-from surefoot._gradients.noise import Noise, measure_noise
+from surefoot._gradients.noise import measure_noise
 from surefoot._gradients.replica import Replica
 from surefoot._gradients.report import GradientEntry, TensorCheck
 from surefoot._gradients.search import Finding
@@ -32,41 +32,47 @@ def examine(
     generator = torch.Generator().manual_seed(0)
     nudges = (0.0, *_NUDGES) if retry else (0.0,)
     suspected: set[str] = set()
+    # A gradient of exactly zero, as behind a layer that starts at zero, is right whatever the backward pass
+    # does. So it is tried again beside the point, and keeps its pass unless it is wrong there.
+    provisional: dict[str, TensorCheck] = {}
     for nudge in nudges:
         if not targets:
             return
         if nudge:
-            _nudge(replica, nudge, generator)
+            replica.nudge(nudge, generator)
         if not math.isfinite(replica.value):
             reason = Outcome.UNDEFINED.value if nudge else f"the loss is {replica.value}"
-            yield from (TensorCheck(target.name, "inconclusive", reason) for target in targets)
+            yield from (provisional.get(t.name, TensorCheck(t.name, "inconclusive", reason)) for t in targets)
             return
         noise = measure_noise(replica, targets, generator)
         attempted, targets = targets, []
         for target in attempted:
-            finding = method(Judge(replica, target, noise, step_size), generator)
-            # With no wrong entry to show, it takes two wrong directions to rule out a coincidence of kinks.
-            if finding.overall.outcome is Outcome.WRONG and not finding.wrong and target.name not in suspected:
+            judge = Judge(replica, target, noise, step_size)
+            finding = method(judge, generator)
+            if finding.overall.outcome is Outcome.WRONG:
+                # With no wrong entry to show, it takes two wrong directions to rule out a coincidence of kinks.
+                unproven = not finding.wrong and target.name not in suspected
+                # A step that is longer than the nudge reaches back over the kinks that were stepped off.
+                too_long = 0 < nudge < nudges[-1] and finding.overall.estimate.step > nudge * target.scale
                 suspected.add(target.name)
-                finding.overall = finding.overall._replace(outcome=Outcome.ROUGH)
-            if finding.overall.outcome in (Outcome.RIGHT, Outcome.WRONG) or nudge == nudges[-1]:
-                yield _conclude(replica, target, finding, noise, nudged=bool(nudge))
-            else:
+                if unproven or too_long:
+                    finding.overall = finding.overall._replace(outcome=Outcome.ROUGH)
+            check = _conclude(judge, finding, nudged=bool(nudge))
+            if check.verdict == "ok" and retry and not nudge and not target.typical_gradient:
+                provisional[target.name] = check
                 targets.append(target)
+            elif check.verdict == "inconclusive" and nudge != nudges[-1]:
+                targets.append(target)
+            else:
+                yield check if check.verdict == "failed" else provisional.get(target.name, check)
 
 
-def _nudge(replica: Replica, distance: float, generator: torch.Generator) -> None:
-    for target in replica.targets:
-        values, (_, weights) = target.read(0, target.size), target.random_direction(generator)
-        target.write(0, values.add_(weights, alpha=distance * target.scale))
-    replica.differentiate()
-
-
-def _conclude(replica: Replica, target: Target, finding: Finding, noise: Noise, nudged: bool) -> TensorCheck:
+def _conclude(judge: Judge, finding: Finding, *, nudged: bool) -> TensorCheck:
+    target = judge.target
     outcome, estimate, tolerance = finding.overall
     check = TensorCheck(target.name, "ok", "", estimate.step, tolerance, passed=tuple(finding.right))
     if outcome is Outcome.RIGHT:
-        summary = "" if target.has_gradient else "unused"
+        summary = "unused" if not target.has_gradient else "zero, as far as the noise shows" if judge.vanishes else ""
     elif outcome is Outcome.WRONG:
         along = GradientEntry(
             target.name, None, None, estimate.analytical, estimate.numerical, estimate.step, tolerance
@@ -74,12 +80,13 @@ def _conclude(replica: Replica, target: Target, finding: Finding, noise: Noise, 
         check = replace(check, verdict="failed", failures=tuple(finding.wrong) or (along,))
         summary = _describe_error(target, finding)
     else:
-        return replace(check, verdict="inconclusive", summary=_describe_doubt(replica, target, finding, noise))
-    beside = "checked just beside the given point, which could not be judged" if nudged else ""
+        return replace(check, verdict="inconclusive", summary=_describe_doubt(judge, finding))
+    beside = "checked just beside the given point" if nudged else ""
     return replace(check, summary="; ".join(filter(None, (summary, beside))))
 
 
-def _describe_doubt(replica: Replica, target: Target, finding: Finding, noise: Noise) -> str:
+def _describe_doubt(judge: Judge, finding: Finding) -> str:
+    replica, target, noise = judge.replica, judge.target, judge.noise
     outcome, estimate, tolerance = finding.overall
     if replica.loss() != replica.value:
         return "the loss differs between identical calls: it draws on state that the check cannot reset"
@@ -111,7 +118,8 @@ def _describe_error(target: Target, finding: Finding) -> str:
 
 def _common_factor(finding: Finding) -> float | None:
     """Return the ratio of the two gradients, if the entries and the whole direction all show the same."""
-    pairs = [(case.analytical, case.numerical) for case in (finding.overall.estimate, *finding.wrong)]
+    along = finding.overall.estimate
+    pairs = [(along.analytical, along.numerical), *((entry.analytical, entry.numerical) for entry in finding.wrong)]
     if not all(numerical for _, numerical in pairs):
         return None
     ratios = [analytical / numerical for analytical, numerical in pairs]

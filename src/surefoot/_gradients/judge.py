@@ -46,8 +46,8 @@ class Judge:
         self._usual = max(sizes[len(sizes) * 3 // 4] if sizes else 0.0, _NOTHING if noise.flat else 0.0)
         # A gradient that is zero but for rounding, like a bias's before BatchNorm, is measured by the others.
         rounding = min(max(1000 * noise.deviation / (abs(replica.value) or math.inf), 1e-12), 1e-4)
-        self._vanishes = target.typical_gradient <= max(rounding * self._usual, _NOTHING if noise.flat else 0)
-        self._typical = self._usual if self._vanishes else target.typical_gradient
+        self.vanishes = target.typical_gradient <= max(rounding * self._usual, _NOTHING if noise.flat else 0)
+        self._typical = self._usual if self.vanishes else target.typical_gradient
         self.step = step_size or self._first_step()
 
     def probe(self, direction: Direction) -> Probe:
@@ -60,8 +60,10 @@ class Judge:
         if not math.isfinite(self.target.slope(direction)):
             return Comparison(Outcome.WRONG, probe.fourth_order(self.step), 0.0)
         # An entry that is far below the others has its own size to be judged by.
-        own = abs(self.target.slope(direction)) if single and not self._vanishes else 0.0
+        own = abs(self.target.slope(direction)) if single and not self.vanishes else 0.0
         wanted = _AIM * min(self._typical, 10 * own or math.inf)
+        if self.vanishes:  # however small the true slope is, it is looked for as closely as the noise allows
+            wanted = min(wanted, NOISE_MARGIN * self.noise.deviation / self.step)
         best = probe.sharpest(self.step, wanted=wanted, expected=() if single else (0.0,))
         if math.isinf(best.error):
             return Comparison(Outcome.UNDEFINED, best, math.inf)
@@ -73,7 +75,7 @@ class Judge:
         elif abs(best.gap) <= tolerance and tolerance <= _COARSEST * max(self._yardstick(), nearby, own):
             outcome = Outcome.RIGHT
         else:
-            outcome = _why_open(best)
+            outcome = self._why_open(best)
         return Comparison(outcome, best, tolerance)
 
     def is_sharp(self, comparison: Comparison) -> bool:
@@ -82,7 +84,11 @@ class Judge:
 
     def _first_step(self) -> float:
         """Return the shortest step that leaves the noise far below the gradient: short ones cross few kinks."""
-        enough = NOISE_MARGIN * self.noise.deviation / (_AIM / 30 * self._typical) if self._typical else 0.0
+        if not self.target.has_gradient:  # if it is truly unused, no step is too long
+            return self.target.scale / 10
+        if not self._typical:
+            return 1e-6 * self.target.scale
+        enough = math.inf if self.vanishes else NOISE_MARGIN * self.noise.deviation / (_AIM / 30 * self._typical)
         return min(max(enough, 1e-6 * self.target.scale), 3e-3 * self.target.scale)
 
     def _yardstick(self) -> float:
@@ -92,21 +98,22 @@ class Judge:
     def _confirm(self, probe: Probe, best: Estimate) -> Outcome:
         """A true error is the same at another step. One that comes of noise or of a nearby kink is not."""
         gap = abs(best.gap)
-        for measure, factor in ((probe.fourth_order, 0.43), (probe.bold, 2.3)):
-            second = measure(best.step * factor)
+        for factor in (0.43, 2.3):
+            second = probe.fourth_order(best.step * factor)
             if best.shares_kink(second):
                 return Outcome.KINK
             if second.error < gap / 2 and abs(second.gap - best.gap) < gap / 5:
                 break
         else:
-            return _why_open(best)
+            return self._why_open(best)
         # Where values are rounded coarsely, all short steps agree on the slope of one stair.
         if (long_step := self.target.scale / 30) > 10 * best.step:
-            long = probe.bold(long_step)
+            long = probe.fourth_order(long_step)
             if max(long.error, abs(long.gap)) < gap / 3:
                 return Outcome.STAIRS
         return Outcome.WRONG
 
-
-def _why_open(estimate: Estimate) -> Outcome:
-    return Outcome.NOISY if estimate.error <= estimate.floor else Outcome.ROUGH
+    def _why_open(self, best: Estimate) -> Outcome:
+        """A short step is the best only if the longer ones, which have less noise, were spoilt."""
+        noisy = best.error <= best.floor and 16 * best.step > self.target.longest_step
+        return Outcome.NOISY if noisy else Outcome.ROUGH

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 MethodName = Literal["directions", "entries"]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Options:
     """The keyword options of `check_gradients`, checked."""
 
@@ -29,7 +29,7 @@ class Options:
         if step is not None and not 0 <= step < math.inf:
             raise ValueError(f"step_size must be positive and finite, or 0 or None to choose one, not {step}.")
         if self.only is not None:
-            object.__setattr__(self, "only", as_names("only", self.only))
+            self.only = as_names("only", self.only)
 
     def select(self, names: Sequence[str]) -> list[str]:
         """Return the names to check. A pattern that matches none is refused, since it would pass unseen."""

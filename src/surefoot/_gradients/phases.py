@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import nn
 
 from surefoot._errors import GradientCheckError
 from surefoot._gradients.check import check_gradients
-from surefoot._gradients.options import MethodName, Options, as_names
+from surefoot._gradients.options import Options, as_names
 from surefoot._gradients.replica import LossFn
 from surefoot._gradients.report import GradientReport
 
@@ -19,19 +19,13 @@ _MODES = ("train", "validation", "test")
 
 
 @dataclass(eq=False)
-class PhaseChecks:
+class PhaseChecks(Options):
     """Runs `check_gradients` in the chosen `modes`: "train", "validation" and "test"; none given means all.
 
     It holds only options and plain records, so it can be copied and pickled.
     """
 
     modes: str | Sequence[str] = ()
-    _: KW_ONLY
-    method: MethodName = "directions"
-    step_size: float | None = None
-    only: str | Sequence[str] | None = None
-    verbose: bool = False
-    error_on_failure: bool = False
     #: The mode and the report of each check so far.
     reports: list[tuple[str, GradientReport]] = field(default_factory=list, init=False, repr=False)
 
@@ -39,20 +33,18 @@ class PhaseChecks:
         self.modes = as_names("modes", self.modes or _MODES)
         if unknown := [mode for mode in self.modes if mode not in _MODES]:
             raise ValueError(f"modes must be among {', '.join(map(repr, _MODES))}, not {unknown[0]!r}.")
-        self._options()
+        super().__post_init__()
 
     def check(self, mode: str, model: nn.Module, batch: Any, loss_fn: LossFn) -> None:
         """Check one batch, if the mode is a chosen one. A report that raises is kept too."""
         if mode not in self.modes:
             return
+        options = {option.name: getattr(self, option.name) for option in fields(Options)}
         try:
-            report = check_gradients(model, batch, loss_fn, **asdict(self._options()))
+            report = check_gradients(model, batch, loss_fn, **options)
         except GradientCheckError as error:
             self.reports.append((mode, error.report))
             error.add_note(f"Checked at the end of the {mode} phase.")
             raise
         self.reports.append((mode, report))
         logger.info("Gradient check at the end of the %s phase: %s.", mode, report.verdict)
-
-    def _options(self) -> Options:
-        return Options(**{option.name: getattr(self, option.name) for option in fields(Options)})

@@ -16,7 +16,7 @@ _CASTS = {
     torch.Tensor.half: torch.float16,
     torch.Tensor.bfloat16: torch.bfloat16,
     torch.Tensor.float: torch.float32,
-    torch.Tensor.cfloat: torch.complex64,
+    torch.Tensor.cfloat: torch.complex64,  # type: ignore[attr-defined]
 }
 _LEGACY_TYPES = {torch.FloatTensor: torch.float32, torch.HalfTensor: torch.float16}
 # These read or reinterpret a tensor's own storage, so a converted copy would not do.

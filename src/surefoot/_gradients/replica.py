@@ -1,7 +1,8 @@
 """The loss as a repeatable function of working copies of the parameters and inputs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from surefoot._gradients.copies import copy_attribute, copy_batch
 from surefoot._gradients.precision import Widening, widened
-from surefoot._gradients.targets import Target
+from surefoot._gradients.targets import Direction, Target
 from surefoot._tensors.backward import copy_gradient_hooks, leaf_gradients
 from surefoot._tensors.module_state import ModuleState, stop_power_iteration
 from surefoot._tensors.randomness import RandomState
@@ -24,6 +25,19 @@ class Problem(NamedTuple):
     batch: Any
     loss_fn: LossFn
     on_pass: Callable[[], None]
+
+
+class Move(NamedTuple):
+    """A way in which one target moves: from `origin`, by `unit` times the direction for a distance of one."""
+
+    target: Target
+    direction: Direction
+    origin: torch.Tensor
+    unit: float = 1.0
+
+
+# What a model raises for values that it does not allow, such as a negative variance.
+_REFUSALS = (ValueError, RuntimeError, AssertionError)
 
 
 @contextmanager
@@ -67,6 +81,29 @@ class Replica:
     def loss(self) -> float:
         """Run a forward pass."""
         return self.forward().item()
+
+    def loss_at(self, moves: Sequence[Move], distance: float) -> float:
+        """Return the loss some distance away, or NaN if the model refuses the values there."""
+        try:
+            for target, (start, weights), origin, unit in moves:
+                target.write(start, origin.add(weights, alpha=distance * unit))
+            with suppress(*_REFUSALS):
+                return self.loss()
+        finally:
+            for move in moves:
+                move.target.write(move.direction.start, move.origin)
+        self.loss()  # raises if the move was not the reason
+        return math.nan
+
+    def nudge(self, distance: float, generator: torch.Generator) -> None:
+        """Move every target at random, in units of its scale, and differentiate there if the model allows it."""
+        for target in self.targets:
+            values, (_, weights) = target.read(0, target.size), target.random_direction(generator)
+            target.write(0, values.add_(weights, alpha=distance * target.scale))
+        try:
+            self.differentiate()
+        except _REFUSALS:
+            self.value = math.nan
 
     def differentiate(self) -> None:
         """Run a forward and a backward pass, and record the loss and each target's gradient."""

@@ -75,6 +75,11 @@ class Target:
         else:  # the strides are kept, since a kernel's mistake may depend on them
             self._real.put_(torch.arange(start, stop, device=self.device), values)
 
+    @property
+    def longest_step(self) -> float:
+        """The step beyond which the loss is no longer that of the same model."""
+        return max(self.scale, 0.1) / 2
+
     def entry(self, position: int) -> Direction:
         """Return the direction that moves one entry."""
         return Direction(position, self._real.new_ones(1))
@@ -95,10 +100,9 @@ class Target:
         """Return the index and the value of a position's entry."""
         index = tuple(int(i) for i in np.unravel_index(position, self._real.shape))[: self._values.ndim]
         value = self._values[index].item()
-        return (
-            *self.twin.indices()[:, index[0]].tolist(),
-            *index[1:],
-        ) if self.twin.is_sparse else index, value
+        if self.twin.is_sparse:
+            index = (*self.twin.indices()[:, index[0]].tolist(), *index[1:])
+        return index, value
 
 
 def root_mean_square(values: torch.Tensor) -> float:

@@ -9,6 +9,7 @@ import torch
 
 from surefoot._gradients.precision import type_name
 from surefoot._gradients.replica import Problem, Replica, replicate
+from surefoot._gradients.targets import Target
 from surefoot._tensors.randomness import RandomState
 
 
@@ -21,6 +22,8 @@ class Baseline(NamedTuple):
     dtype: torch.dtype
     #: Whether the pass draws from torch's generators, which give other numbers in another type.
     random: bool
+    #: Whether the backward pass reached any of the tensors.
+    connected: bool
 
     @classmethod
     def measure(cls, replica: Replica) -> Self:
@@ -33,23 +36,36 @@ class Baseline(NamedTuple):
             {target.name: target.gradient for target in replica.targets},
             max(dtypes, key=lambda dtype: torch.finfo(dtype).eps),
             any(old is not None and new is not None and not old.equal(new) for old, new in states),
+            any(target.has_gradient for target in replica.targets),
         )
 
     @property
     def slack(self) -> float:
         """The share by which a result may differ in a wider type, through rounding alone."""
-        return 3 * math.sqrt(torch.finfo(self.dtype).eps)
+        return min(3 * math.sqrt(torch.finfo(self.dtype).eps), 0.1)
 
-    def departures(self, wide: Replica) -> list[str]:
-        """Return the tensors whose own gradients are unlike the wide ones, as when a kernel has a fallback."""
+    def departures(self, wide: Replica) -> dict[str, float]:
+        """Return how far off each own gradient is that is unlike the wide one, as when a kernel has a fallback."""
         largest = {target.name: float(target.gradient.abs().max()) for target in wide.targets}
-        rounding = self.slack * max(largest.values(), default=0.0) / 100
-        return [
-            target.name
-            for target in wide.targets
-            if not (target.gradient - self.gradients[target.name]).abs().max()
-            <= max(self.slack * largest[target.name], self.slack * rounding)
-        ]
+        # A gradient that is tiny beside the others may be all rounding, and a smaller one underflows.
+        floor = max(self.slack**2 * max(largest.values(), default=0.0) / 100, torch.finfo(self.dtype).tiny)
+        gaps = {target.name: self._gap(target) for target in wide.targets}
+        return {name: gap for name, gap in gaps.items() if not gap <= max(self.slack * largest[name], floor)}
+
+    def unexplained(self, problem: Problem, departures: dict[str, float], resolution: float) -> dict[str, float]:
+        """Return the departures that are well beyond what rounding the values to `resolution` does."""
+        if not departures:
+            return {}
+        wobbles, generator = dict.fromkeys(departures, 0.0), torch.Generator().manual_seed(0)
+        with replicate(problem, None) as own:
+            for _ in range(3):  # once is too few for a small tensor, which may come out the same by chance
+                own.nudge(resolution, generator)
+                if math.isfinite(own.value):
+                    wobbles |= {t.name: max(wobbles[t.name], self._gap(t)) for t in own.targets if t.name in wobbles}
+        return {name: gap for name, gap in departures.items() if not gap <= 3 * wobbles[name]}
+
+    def _gap(self, target: Target) -> float:
+        return float((target.gradient - self.gradients[target.name]).abs().max())
 
 
 @contextmanager
@@ -75,7 +91,7 @@ def widest_replica(problem: Problem, baseline: Baseline, notes: list[str]) -> It
 
 def _require_same_loss(replica: Replica, baseline: Baseline) -> None:
     """A kernel that takes raw pointers misreads a wider type without complaint."""
-    slack = max(baseline.slack, 0.05)
+    slack = max(3 * baseline.slack, 0.05)
     same = math.isclose(replica.value, baseline.loss, rel_tol=slack, abs_tol=slack)
     if not same and not (baseline.random and math.isfinite(replica.value)):
         raise ArithmeticError(f"the loss is {replica.value:.6g} there, and {baseline.loss:.6g} as it is")
