@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import surefoot
+from surefoot._tensors.layouts import local
 from surefoot.integrations import huggingface as for_huggingface
 from surefoot.integrations import lightning as for_lightning
 from tests.guard.rigs import Net, loss_fn, seed_everything, state_of
@@ -38,6 +39,14 @@ class Model(nn.Module):
         return {"loss": loss * (1 + 0.01 * (random.random() + np.random.normal()))}
 
 
+class Repeatable(Model):
+    """Draws no random numbers, which Lightning's checkpoints leave out and which break a compiled graph."""
+
+    def forward(self, x, y, floor, level, **_):
+        self.net.drop.eval()
+        return {"loss": nn.functional.cross_entropy(self.net(x, floor, level)[0], y)}
+
+
 def failing_at(update):
     """Return an optimizer that ruins a weight in that update, with no warning sign before it."""
 
@@ -46,7 +55,7 @@ def failing_at(update):
 
         def ruin(*_):
             if next(updates) == update:
-                parameters[1].data[0] = math.nan
+                local(parameters[1]).data[0] = math.nan
 
         optimizer.register_step_post_hook(ruin)
         return optimizer
@@ -54,8 +63,12 @@ def failing_at(update):
     return make
 
 
+def only_item(items):
+    return dict(items[0])
+
+
 def as_loader(batches):
-    return DataLoader(batches, batch_size=None)
+    return DataLoader(batches, collate_fn=only_item)
 
 
 @dataclass(kw_only=True)
@@ -193,6 +206,7 @@ class AccelerateRun(Run):
         forget_accelerate()
         precision = "bf16" if self.precision == "bf16" else "no"
         accelerator = Accelerator(cpu=True, gradient_accumulation_steps=self.accumulate, mixed_precision=precision)
+        self.accelerator = accelerator
         if self.scaler:
             use_fp16(accelerator, self.scaler)
         parts = accelerator.prepare(self.model, self.optimizer, self.scheduler, as_loader(batches))
@@ -310,7 +324,7 @@ class HuggingFaceRun(Run):
         self.trainer = trainer_class(
             self.model,
             arguments,
-            data_collator=lambda items: dict(items[0]),
+            data_collator=only_item,
             train_dataset=batches,
             eval_dataset=batches[:1],
             optimizers=(self.optimizer, self.scheduler),

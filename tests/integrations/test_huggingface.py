@@ -15,7 +15,14 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback
 from surefoot import TrainingDiverged, all_finite
 from surefoot.integrations.huggingface import GuardCallback
 from tests.guard.rigs import make_batches, plain, seed_everything, state_of, without
-from tests.integrations.entry_points import HuggingFaceRun, Model, failing_at, forget_accelerate, training_arguments
+from tests.integrations.entry_points import (
+    HuggingFaceRun,
+    Model,
+    Repeatable,
+    failing_at,
+    forget_accelerate,
+    training_arguments,
+)
 
 
 def logged(run, name):
@@ -200,3 +207,13 @@ def test_an_unsupported_set_up_is_refused_by_name_as_the_trainer_is_built(flag, 
 
     with pytest.raises(ValueError, match=f"cannot guard a run that uses {name}"):
         Unsupported(Model(), training_arguments(), callbacks=[GuardCallback()])
+
+
+def test_a_compiled_model_is_skipped_exactly_and_diagnosed():
+    settings = {"make_model": Repeatable}
+    compiling, batches = {"torch_compile_backend": "eager"}, make_batches(4, {1: "input"})
+    expected = HuggingFaceRun(**settings).train(without(batches, [1]), **compiling).state()
+    run = HuggingFaceRun(guard={}, **settings).train(batches, **compiling)
+    assert hasattr(run.trainer.model_wrapped, "_orig_mod")
+    assert run.state() == expected
+    assert run.incidents[0].diagnosis.samples == [2]

@@ -16,6 +16,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.optim import lr_scheduler
 from torchmetrics import CatMetric, SumMetric
@@ -23,7 +24,7 @@ from torchmetrics import CatMetric, SumMetric
 from surefoot import TrainingDiverged, all_finite
 from surefoot.integrations.lightning import GuardCallback
 from tests.guard.rigs import make_batches, plain, seed_everything, state_of, without
-from tests.integrations.entry_points import QUIET, LightningRun, Model, Module, as_loader, failing_at
+from tests.integrations.entry_points import QUIET, LightningRun, Model, Module, Repeatable, as_loader, failing_at
 
 
 def run_of(module_class, **settings):
@@ -140,14 +141,6 @@ class TestSchedulers:
 
     def test_one_that_steps_every_few_batches_keeps_its_turn(self):
         assert self.rate_after(self.halving, {1: "input"}, interval="step", frequency=2) == 0.01 / 2**6
-
-
-class Repeatable(Model):
-    """Draws no random numbers, since Lightning's checkpoints leave the generators out."""
-
-    def forward(self, x, y, floor, level, **_):
-        self.net.drop.eval()
-        return {"loss": nn.functional.cross_entropy(self.net(x, floor, level)[0], y)}
 
 
 class TestCheckpoints:
@@ -387,3 +380,37 @@ def test_a_training_step_that_fetches_its_own_batches_is_refused():
 
     with pytest.raises(ValueError, match="takes dataloader_iter"):
         run_of(Fetching, guard={}).train(make_batches(2))
+
+
+def test_a_compiled_module_is_skipped_exactly_and_not_recompiled():
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def compiled_run(batches, **settings):
+        torch.compiler.reset()
+        graphs.clear()
+        run = LightningRun(make_model=Repeatable, **settings).build()
+        run.trainer.fit(torch.compile(run.module, backend=counting), as_loader(batches))
+        return run, run.state(), len(graphs)
+
+    batches = make_batches(4, {1: "input"})
+    _, *expected = compiled_run(without(batches, [1]))
+    run, *found = compiled_run(batches, guard={})
+    assert found == expected
+    assert graphs
+    assert run.incidents[0].diagnosis.samples == [2]
+
+
+def test_the_learning_rate_finder_may_diverge_unguarded():
+    run = run_of(Module, guard={"on_fault": "stop"}, make_optimizer=torch.optim.SGD).build()
+    loader = as_loader(make_batches(12))
+    Tuner(run.trainer).lr_find(
+        run.module, loader, max_lr=1e30, num_training=12, early_stop_threshold=None, update_attr=False
+    )
+    assert not run.incidents
+    with pytest.raises(TrainingDiverged):
+        run.trainer.fit(run.module, as_loader(make_batches(2, {1: "input"})))
+    assert [incident.step for incident in run.incidents] == [1]
