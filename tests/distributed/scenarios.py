@@ -201,7 +201,7 @@ def damage_by_one_ranks_update_stops_every_rank(wrap):
                 head_of(rig)[0, 0] = math.inf
 
     rig = ParallelRig(Faulty, wrap=wrap).guarded()
-    with pytest.raises(TrainingDiverged, match="step 0: on rank 1, .* The state is damaged"):
+    with pytest.raises(TrainingDiverged, match=r"step 0: on rank 1, .* The state is damaged"):
         rig.train(batches_of(2))
 
 

@@ -96,6 +96,8 @@ class Plan:
             for _ in range(rng.randint(4, 16))
         ]
         parts = [choose(list(table)) for table in (FIRST_LAYERS, OPTIMIZERS, SCHEDULERS, PRECISIONS)]
+        if parts[1] == "fused SGD" and "scaler" in parts[3]:
+            parts[1] = "SGD"  # after an overflow in the first step, torch leaves the fused momentum uninitialised
         policy, directory = choose(["stop", "skip", "skip", "rollback", "rollback"]), choose([None, "ok", "blocked"])
         clip, replays, damage = choose([None, "norm", "value"]), choose([0, 2]), choose([None, "weight", "bias"])
         return cls(*parts, accumulate, clip, policy, replays, directory, steps, damage)

@@ -53,6 +53,11 @@ def test_every_dense_optimizer(name, faults):
     assert_skips_exactly(faults, make_optimizer=OPTIMIZERS[name], guard={"replays": 1})
 
 
+def test_the_first_of_two_faults_in_a_window_is_explained():
+    rig = Rig(accumulate=3).guarded().train(make_batches(3, {0: "backward", 1: "forward"}))
+    assert [incident.diagnosis.phase for incident in rig.guard.incidents] == ["backward"]
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("clip", [None, "norm", "value"])
 def test_every_fault_with_clipping(fault, clip):

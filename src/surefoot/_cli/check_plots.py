@@ -61,6 +61,7 @@ def save_plot(curve: Curve, events: Sequence[Event], path: Path) -> None:
     with needs_extra("report"):
         from matplotlib.figure import Figure
 
+    panels: list[tuple[str | None, Sequence[float | None]]]
     panels = [(curve.columns.loss, curve.losses), (curve.columns.grad_norm, curve.grad_norms)]
     series = [(name, values) for name, values in panels if name]
     figure = Figure(figsize=(10, 1 + 3 * len(series)), layout="constrained")

@@ -47,7 +47,8 @@ class Examiner:
         if not (evidence.suspicious or collapsed):
             return None
         finding = self._bad_state(window, updated=False) or self._bad_forward(window)
-        if collapsed or evidence.gradients_matter:
+        # An earlier micro-batch may have had bad gradients, which alone would have waited for the update.
+        if collapsed or evidence.gradients_matter or (finding and self._run.scaler is None):
             backward = self._bad_gradients(window, optimizer, evidence.scale if collapsed else None)
             if backward and (finding is None or backward.item < finding.item):
                 finding = backward

@@ -95,7 +95,7 @@ class RateLimiter:
         return state | {"ceiling": state["ceiling"] if state["ceiling"] < math.inf else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._limits = _Limits(**state | {"ceiling": state["ceiling"] or math.inf})
+        self._limits = _Limits(state["scale"], state["ceiling"] or math.inf, state["keeps_shape"], state["warming"])
 
 
 def median_and_highest(readings: Iterable[Reading]) -> list[float]:

@@ -61,6 +61,7 @@ class Incident:
 
     def __str__(self) -> str:
         details = [str(self.diagnosis)] if self.diagnosis else []
+        details = [text for text in details if text.lower() not in self.message.lower()]
         if self.directory:
             details.append(f"Saved to {short_path(self.directory)}")
         return printable("\n".join([self.message, *(textwrap.indent(text, "  ") for text in details)]))

@@ -84,7 +84,7 @@ def _python_state() -> Any:
 
 def _numpy_state() -> Any:
     global _last_numpy
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     raw = _Twister.from_address(generator.ctypes.state_address).raw

@@ -21,7 +21,7 @@ _BUNDLE_TENSORS = 64
 # float16 sums overflow at 65504, so long tensors are summed in rows.
 _HALF_ROW = 4096
 
-_flatten = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
+_flatten = torch._C._nn.flatten_dense_tensors
 
 
 def is_finite(tensor: Tensor) -> bool:

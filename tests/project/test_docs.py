@@ -1,0 +1,68 @@
+"""The manual's examples run, its links lead somewhere, and its reference is complete."""
+
+import inspect
+import re
+import runpy
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODULES = ["", ".callbacks", ".schedules", ".integrations.lightning", ".integrations.huggingface"]
+
+
+def code_of(page):
+    """Return a page's `python` blocks as one script. Blocks marked `py` are fragments."""
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page):
+    Path("train.py").write_text(code_of(page))
+    runpy.run_path("train.py", run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors_of(target), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def public_parts(thing):
+    """Return the names of a class's or a function's own members and arguments."""
+    names = []
+    functions = [thing]
+    if inspect.isclass(thing):
+        members = {k: v for base in thing.__mro__ if "surefoot" in base.__module__ for k, v in vars(base).items()}
+        names += [*members, *getattr(thing, "__dataclass_fields__", ())]
+        functions = [member for name, member in members.items() if name == "__init__" or name[0] != "_"]
+    for function in filter(inspect.isfunction, functions):
+        parameters = inspect.signature(function).parameters.values()
+        names += [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+    return [name for name in names if name[0] != "_"]
+
+
+@pytest.mark.parametrize("suffix", MODULES)
+def test_the_reference_has_every_public_name_and_the_manual_every_member(suffix):
+    module = import_module(f"surefoot{suffix}")
+    reference = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
+    assert [name for name in module.__all__ if name not in reference] == []
+    if suffix.startswith(".integrations"):
+        return  # their other members are the frameworks' hooks
+    manual = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
+    parts = [(name, part) for name in module.__all__ for part in public_parts(getattr(module, name))]
+    assert [(name, part) for name, part in parts if part not in manual] == []
