@@ -70,6 +70,12 @@ def test_a_relu_network_of_zeros_passes(seed):
     assert check_gradients(model, labelled(8, 6), classify)
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_steady_bias_of_autocast_raises_no_doubt(seed):
+    torch.manual_seed(seed)
+    assert check_gradients(*CORRECT["autocast"]())
+
+
 def test_gradients_that_are_all_rounding_in_float32_raise_no_doubt():
     model = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8))
     report = check_gradients(model, torch.randn(4, 6), lambda model, x: model(x).sum())

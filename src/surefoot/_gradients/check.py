@@ -156,10 +156,12 @@ class _Check:
         dtype = type_name(baseline.dtype)
         if comparable:
             # Autocast and casts inside the model round more coarsely than the parameters' type.
-            for name in baseline.unexplained(self._problem, doubtful, torch.finfo(torch.bfloat16).eps):
+            doubtful = baseline.unexplained(self._problem, doubtful, torch.finfo(torch.bfloat16).eps)
+            for name in [name for name, gap in doubtful.items() if baseline.is_gross(name, gap)]:
                 reason = f"right in a wider type, but in {dtype} it differs by more than rounding explains"
                 self._doubt(name, f"{reason}, and there the noise is too large to judge by")
-        elif doubtful:
+                del doubtful[name]
+        if doubtful:
             self._notes.append(
                 f"In {dtype} the gradients of {len(doubtful):,} of the tensors, such as {next(iter(doubtful))}, "
                 "come out differently, and could not be judged. Rounding and random numbers can cause that."

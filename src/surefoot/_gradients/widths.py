@@ -12,6 +12,9 @@ from surefoot._gradients.replica import Problem, Replica, replicate
 from surefoot._gradients.targets import Target
 from surefoot._tensors.randomness import RandomState
 
+# A share of a gradient that is beyond the steady bias of any type's rounding.
+_GROSS = 0.1
+
 
 class Baseline(NamedTuple):
     """The loss and the gradients of the model as it is."""
@@ -42,7 +45,7 @@ class Baseline(NamedTuple):
     @property
     def slack(self) -> float:
         """The share by which a result may differ in a wider type, through rounding alone."""
-        return min(3 * math.sqrt(torch.finfo(self.dtype).eps), 0.1)
+        return min(3 * math.sqrt(torch.finfo(self.dtype).eps), _GROSS)
 
     def departures(self, wide: Replica) -> dict[str, float]:
         """Return how far off each own gradient is that is unlike the wide one, as when a kernel has a fallback."""
@@ -63,6 +66,10 @@ class Baseline(NamedTuple):
                 if math.isfinite(own.value):
                     wobbles |= {t.name: max(wobbles[t.name], self._gap(t)) for t in own.targets if t.name in wobbles}
         return {name: gap for name, gap in departures.items() if not gap <= 3 * wobbles[name]}
+
+    def is_gross(self, name: str, gap: float) -> bool:
+        """Whether a departure is large for its gradient."""
+        return not gap <= _GROSS * float(self.gradients[name].abs().max())
 
     def _gap(self, target: Target) -> float:
         return float((target.gradient - self.gradients[target.name]).abs().max())
