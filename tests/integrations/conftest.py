@@ -1,7 +1,16 @@
+import gc
 import os
 from unittest import mock
 
 import pytest
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_garbage_collection():
+    """Each `train` of the Hugging Face Trainer collects garbage, which takes far longer than these runs do."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Runs on both ranks under torchrun, and writes how each scenario went to a file per rank."""
 
+import gc
 import json
 import math
 import sys
@@ -195,12 +196,12 @@ def a_checkpoint_inside_a_faulty_window_is_clean(run):
     def save(trainer, module, output, batch, index):
         trainer.save_checkpoint(f"{run.__name__}-{index}.ckpt")
 
-    pairs = pairs_of(6, {0: "input"})
-    expected = run(accumulate=3).train(pairs[3:]).state()
+    pairs = pairs_of(9, {3: "input"})  # not the first step: saving a sharded optimizer that has no state steps it
+    expected = run(accumulate=3).train(without(pairs, [3], 3)).state()
     guarded = run(guard={}, accumulate=3).train(pairs, [LambdaCallback(on_train_batch_end=save)])
     assert guarded.state() == expected
     assert [(i.ranks, i.diagnosis.samples) for i in guarded.incidents] == [([1], [2])]
-    assert all_finite(torch.load(f"{run.__name__}-0.ckpt")["state_dict"])
+    assert all_finite(torch.load(f"{run.__name__}-3.ckpt")["state_dict"])
 
 
 @scenario("lightning", "huggingface")
@@ -226,6 +227,7 @@ def a_gradient_check_leaves_ddp_working(run):
 
 def main():
     dist.init_process_group("gloo", timeout=PATIENCE)
+    gc.freeze()  # or the collection in each `train` takes longer than the run
     results = {}
     for name, (function, run) in SCENARIOS.items():
         if all(word in name for word in sys.argv[1:]):
