@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -11,11 +12,13 @@ import surefoot
 from benchmarks import workloads
 from benchmarks.timing import print_ratios, print_table, take_turns
 from surefoot._diagnosis import Trace
-from tests.cases.loading import FAULTS, Case
+from tests.cases.loading import FAULTS, Case, raises
+
+_MAX_TIME, _MAX_MEMORY = 3, 1.5
 
 
 def _backward_fault(model, tokens):
-    """A loss whose bad gradient has to cross the whole model before it reaches a parameter."""
+    """A loss whose gradient goes bad at the very end of the backward pass, so that all of it is traced."""
     embedded = model.transformer.wte(tokens)
     blank = embedded * (torch.arange(len(tokens)) != 3)[:, None, None]
     return model(inputs_embeds=blank.square().sqrt(), labels=tokens).loss
@@ -59,15 +62,24 @@ def cost() -> None:
         "diagnose, healthy": lambda: surefoot.diagnose(model, tokens, loss_fn),
         "diagnose, healthy, with the update": lambda: surefoot.diagnose(model, tokens, loss_fn, optimizer=optimizer),
     }
-    print_ratios("Time, reference GPT-2", take_turns(replays, rounds=7), against="plain step")
+    print_ratios(
+        f"Time, reference GPT-2 (a replay may take {_MAX_TIME} steps)",
+        take_turns(replays, rounds=7),
+        against="plain step",
+    )
 
+    replays["diagnose, with a search"] = lambda: surefoot.diagnose(model, tokens, _backward_fault)
     plain.optimizer.zero_grad()  # or the profiler would see memory freed that it never saw allocated
     peaks = {name: _peak_bytes(function) for name, function in replays.items()}
     rows = [(name, f"{peak / 2**20:.0f}", f"{peak / peaks['plain step']:.2f}") for name, peak in peaks.items()]
-    print_table("Peak tensor memory, beyond the weights and optimizer state", ("", "MiB", "ratio"), rows)
+    print_table(
+        f"Peak tensor memory beyond the weights and optimizer state (at most {_MAX_MEMORY} times)",
+        ("", "MiB", "ratio"),
+        rows,
+    )
 
 
-def _by_anomaly_mode(case: Case) -> tuple[str | None, int | None]:
+def _by_anomaly_mode(case: Case) -> surefoot.Diagnosis | None:
     """Return the node that `detect_anomaly` names, and the case's innermost line in its traceback."""
     model, _, batch, loss_fn = case.build()
     with warnings.catch_warnings(record=True) as caught:
@@ -75,27 +87,55 @@ def _by_anomaly_mode(case: Case) -> tuple[str | None, int | None]:
         try:
             with torch.autograd.detect_anomaly():
                 loss_fn(model, batch).backward()
-        except (RuntimeError, ValueError) as error:
+        except Exception as error:  # its own, or that of a case which rejects the value
             node = re.search(r"Function '(.*)' returned nan", str(error))
             forward = next((str(w.message) for w in caught if "Error detected" in str(w.message)), "")
             lines = re.findall(rf'{re.escape(case.path.name)}", line (\d+)', forward)
-            return node and node[1], int(lines[-1]) if lines else None
-    return None, None
+            lineno = int(lines[-1]) if lines else None
+            return surefoot.Diagnosis(op=node and node[1], filename=str(case.path), lineno=lineno)
+    return None
 
 
-def _by_surefoot(case: Case) -> tuple[str | None, int | None]:
-    found = case.diagnose()
-    return (found.op, found.lineno if Path(found.filename or "") == case.path else None) if found else (None, None)
+def _by_watch(case: Case) -> surefoot.Diagnosis | None:
+    if raises(case.path):  # an error in the loop's body never reaches the guard
+        return None
+    model, optimizer, batch, loss_fn = case.build()
+    guard = surefoot.Guard(model, optimizer, directory=None)
+    with suppress(surefoot.TrainingDiverged):
+        for item in guard.watch([batch]):
+            loss = loss_fn(model, item)
+            guard.observe(loss)
+            loss.backward()
+            optimizer.step()
+    return guard.incidents[0].diagnosis if guard.incidents else None
+
+
+def _has_origin(case: Case, found: surefoot.Diagnosis) -> bool:
+    """Return whether the operation and line are right; for a fault that has none, the entry or the tensor."""
+    if case.culprit and (Path(found.filename or ""), found.lineno) != (case.path, case.culprit):
+        return False
+    if "op" in case.expected:
+        return case.accepts_op(found.op)
+    return all(getattr(found, field) == case.expected[field] for field in case.expected.keys() - {"samples", "cause"})
+
+
+def _has_samples(case: Case, found: surefoot.Diagnosis) -> bool:
+    return found.samples == case.expected["samples"]
 
 
 def accuracy() -> None:
-    cases = [case for case in map(Case, FAULTS) if case.culprit]
+    cases = [Case(path) for path in FAULTS]
+    columns = {
+        "operation and line": (_has_origin, [case for case in cases if case.culprit]),
+        "origin, of all faults": (_has_origin, cases),
+        "samples": (_has_samples, [case for case in cases if case.expected["samples"]]),
+    }
     rows = []
-    for name, tool in (("surefoot", _by_surefoot), ("detect_anomaly", _by_anomaly_mode)):
-        answers = [(case, *tool(case)) for case in cases]
-        right = sum(case.accepts_op(op) and line == case.culprit for case, op, line in answers)
-        rows.append((name, f"{right} of {len(cases)}"))
-    print_table("Forward and backward faults in tests/cases", ("", "right operation and line"), rows)
+    for name, tool in {"diagnose": Case.diagnose, "watch": _by_watch, "detect_anomaly": _by_anomaly_mode}.items():
+        found = {case: tool(case) or surefoot.Diagnosis() for case in cases}
+        scores = [f"{sum(right(c, found[c]) for c in among)} of {len(among)}" for right, among in columns.values()]
+        rows.append((name, *scores))
+    print_table("Right answers on the faults in tests/cases", ("", *columns), rows)
 
 
 def main() -> None:

@@ -12,6 +12,11 @@ FAULTS = sorted((Path(__file__).parent / "faults").glob("*.py"))
 HEALTHY = sorted((Path(__file__).parent / "healthy").glob("*.py"))
 
 
+def raises(path):
+    """Return whether a case's step ends in an error, because something in it rejects the bad value."""
+    return "rejects" in path.stem
+
+
 class Case:
     def __init__(self, path):
         namespace = runpy.run_path(str(path))

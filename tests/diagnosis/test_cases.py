@@ -3,10 +3,19 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.cases.loading import FAULTS, HEALTHY, Case
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def unwritten_memory_is_nan():
+    """Make sure of what otherwise happens by chance: scratch memory that holds NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("path", FAULTS, ids=lambda path: path.stem)

@@ -34,6 +34,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         ("log_determinant_of_singular", "-inf", "singular"),
         ("log_of_underflowed_probability", "log(0)", "log_softmax"),
         ("logsumexp_of_an_empty_row", "-inf - -inf", "Every term is -inf"),
+        ("max_pool_of_all_padding", "3 -inf", "served as a mask"),
+        ("negative_running_var", "running_var [4] from -1 to 1", "Recompute the statistics"),
         ("nan_input_feature", "features arrived with 2 NaN", "when loading"),
         ("no_positive_anchors", "[0, 4] empty", "selection is empty"),
         ("normalize_in_half", "0 / 0", "zero in float16"),
@@ -65,6 +67,7 @@ def test_a_fault_in_a_library_has_both_lines():
     assert found.source == "return model(**batch).loss"
     assert found.library.filename.endswith("modeling_t5.py")
     assert "self.wo(" in found.library.source
+    assert found.spread[0].location == found.library
 
 
 def test_the_spread_runs_from_the_origin_to_the_loss():

@@ -11,6 +11,8 @@ from surefoot._diagnosis.search import Search, replay_limit
 from tests.cases.loading import Case
 from tests.diagnosis.steps import Counted, batch_with_blanks, small_model, standardised_loss
 
+pytestmark = pytest.mark.filterwarnings("ignore:std")
+
 
 def shuffled_loss(model, batch):
     """No trace can follow the samples through this, so they must be searched for."""
@@ -76,6 +78,12 @@ def test_too_many_to_search_for_are_not_guessed():
 )
 def test_a_bad_batch_is_told_from_a_bad_model(name, cause):
     assert Case.named(name).diagnose().cause == cause
+
+
+def test_the_model_is_not_blamed_while_an_entry_of_the_batch_is_untried():
+    batch = {"x": torch.ones(8, 2), "scale": torch.zeros(3)}
+    found = diagnose(nn.Linear(2, 3), batch, lambda model, b: (model(b["x"]) * b["scale"]).log().sum())
+    assert (found.op, found.samples, found.cause) == ("log", None, None)
 
 
 def test_a_fault_that_does_not_happen_again_is_transient():

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from surefoot._diagnosis import Trace
-from tests.cases.loading import FAULTS, HEALTHY, Case
+from tests.cases.loading import FAULTS, HEALTHY, Case, raises
 from tests.diagnosis.steps import batch_with_blanks, small_model, standardised_loss
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -17,10 +17,8 @@ def distance_loss(model, x):
     return model(x).square().sum(1).sqrt().mean()
 
 
-@pytest.mark.parametrize("path", FAULTS + HEALTHY, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", [path for path in FAULTS + HEALTHY if not raises(path)], ids=lambda path: path.stem)
 def test_one_pass_changes_no_bit_and_names_no_innocent_sample(path, caplog):
-    if "rejects" in path.stem:
-        pytest.skip("the step raises")
     case, results = Case(path), []
     for is_traced in (False, True):
         model, optimizer, batch, loss_fn = case.build()
@@ -48,6 +46,15 @@ def test_one_pass_names_blank_images(blanks):
     found = trace.explain()
     assert (found.phase, found.op, found.samples, found.cause) == ("forward", "div", blanks, "batch")
     assert found.source == "scaled = x / x.std(dim=1, keepdim=True)"
+
+
+@pytest.mark.parametrize("name", ["ctc_target_too_long", "two_views_in_a_list", "diffusion_noise_and_step_zero"])
+def test_one_pass_follows_samples_through_a_loss_a_join_and_a_lookup(name):
+    case = Case.named(name)
+    model, _, batch, loss_fn = case.build()
+    with Trace(model, batch) as trace:
+        loss_fn(model, batch).backward()
+    assert trace.explain().samples == case.expected["samples"]
 
 
 def test_a_sample_whose_nan_is_ignored_is_not_named():

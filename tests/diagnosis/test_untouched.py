@@ -79,6 +79,17 @@ def test_nothing_is_changed_when_the_step_raises(error):
     assert torch._C._len_torch_dispatch_stack() == 0
 
 
+@pytest.mark.parametrize("error", [KeyError("label"), AssertionError("wrong shape"), ValueError("no information")])
+def test_an_error_is_not_put_down_to_a_nan_that_happens_to_be_near(error):
+    def loss_fn(model, batch):
+        missing = batch[0] / 0 * 0
+        if len(missing):
+            raise error
+
+    with pytest.raises(type(error)):
+        diagnose(small_model(), batch_with_blanks(), loss_fn)
+
+
 def test_hooks_that_act_on_gradients_and_updates_do_not_fire():
     model, fired = small_model(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -33,21 +33,11 @@ MIXED = Mixed.MIXED
 Tag = Along | int | Mixed | None
 
 # These treat the slices along their first axis separately.
-_BY_FIRST_AXIS = (
-    "convolution",
-    "pool",
-    "upsample",
-    "pad",
-    "attention",
-    "bmm",
-    "group_norm",
-    "linalg",
-    "grid",
-)
+_BY_FIRST_AXIS = ("convolution", "pool", "upsample", "pad", "attention", "bmm", "group_norm", "linalg", "grid")
 _BY_FIRST_AXIS_NAMES = ("mm", "addmm", "nll_loss_forward", "nll_loss2d_forward", "im2col", "_cdist_forward")
 _ELEMENTWISE = ("dropout", "mse_loss", "l1_loss", "huber_loss", "binary_cross_entropy", "log_sigmoid")
 _BY_DIM = ("softmax", "cum", "fft", "sum", "mean", "std", "var", "norm", "max", "min", "prod", "sort", "topk")
-_BY_DIM_NAMES = ("cat", "stack", "gather", "scatter", "scatter_add", "any", "all", "median", "glu")
+_BY_DIM_NAMES = ("cat", "stack", "gather", "scatter", "scatter_add", "any", "all", "median", "glu", "flip", "roll")
 
 
 class SampleAxes:
@@ -57,8 +47,8 @@ class SampleAxes:
         self.size = size
         #: The length of another axis that may be the samples', if it outlives this one.
         self._rival_size = rival_size if rival_size != size else None
-        #: Whether the pass has treated the supposed sample axis as time.
-        self.looks_like_time = False
+        #: Whether the pass has treated the supposed samples as steps in time, or as fields.
+        self.is_refuted = False
         self._tags: WeakKeyDictionary[torch.UntypedStorage, Tag] = WeakKeyDictionary()
 
     def mark(self, tensor: Tensor, tag: Tag) -> None:
@@ -118,7 +108,7 @@ class SampleAxes:
             tag = self._carry(call, tagged, output)
             self.mark(output, tag)
             if tag is MIXED and output.shape[:1] == (self._rival_size,):
-                self.looks_like_time |= running_node() is None
+                self.is_refuted |= running_node() is None
 
     def _carry(self, call: Call, tagged: list[tuple[Tensor, Along | int | Mixed]], output: Tensor) -> Tag:
         tags = [tag for _, tag in tagged]
@@ -127,7 +117,9 @@ class SampleAxes:
                 return Along(call.named.get("dim", 0) % output.dim(), 1)
             # Samples' losses are added up, but only the steps of a recurrence add up whole states.
             if call.op.is_pointwise and output.numel() > 1 and len(set(tags)) > 1:
-                self.looks_like_time |= running_node() is None
+                self.is_refuted |= running_node() is None
+        if call.op.name == "cat" and _joins_views(call, tagged, output):
+            return tags[0]
         carried = {_through(call, t, tag, output) if isinstance(tag, Along) else tag for t, tag in tagged}
         return carried.pop() if len(carried) == 1 else MIXED
 
@@ -136,9 +128,16 @@ class SampleAxes:
         samples, time = (0, 1) if batch_first else (1, 0)
         tag = self.tag(sequence)
         if isinstance(tag, Along):
-            self.looks_like_time |= tag.dim == time
+            self.is_refuted |= tag.dim == time
         else:
-            self.looks_like_time |= sequence.size(time) == self.size != sequence.size(samples)
+            self.is_refuted |= sequence.size(time) == self.size != sequence.size(samples)
+
+
+def _joins_views(call: Call, tagged: list[tuple[Tensor, Along | int | Mixed]], output: Tensor) -> bool:
+    """Return whether a `cat` puts whole batches one after another, so that the samples come round again."""
+    first = tagged[0][1]
+    is_along = isinstance(first, Along) and first.dim == call.named.get("dim", 0) % output.dim()
+    return is_along and len(tagged) == len(call.inputs()) and all(tag == first for _, tag in tagged)
 
 
 def _through(call: Call, tensor: Tensor, tag: Along, output: Tensor) -> Along | Mixed:
@@ -148,6 +147,10 @@ def _through(call: Call, tensor: Tensor, tag: Along, output: Tensor) -> Along | 
         dim = tag.dim + output.dim() - tensor.dim()
     elif name == "embedding":
         dim = tag.dim if tensor is named["indices"] else -1
+    elif name == "index" and len(named["indices"]) == 1:  # a table looked up by each sample's own index
+        dim = tag.dim if tensor is named["indices"][0] and tensor.dtype is not torch.bool else -1
+    elif name == "_ctc_loss":
+        dim = 0 if tag.dim == (tensor is named["log_probs"]) else -1
     elif name == "native_layer_norm":
         dim = tag.dim if tag.dim < tensor.dim() - len(named["normalized_shape"]) else -1
     elif name.startswith("native_layer_norm") or "batch_norm" in name:
@@ -166,7 +169,7 @@ def _through(call: Call, tensor: Tensor, tag: Along, output: Tensor) -> Along | 
 
 def _after_dims(call: Call, tensor: Tensor, axis: int, output: Tensor) -> int:
     """Return where an axis is after an operation along `dim`; -1 if it is one of those."""
-    given = call.named.get("dim", 0 if call.op.name in ("cat", "stack") else None)
+    given = call.named.get("dim", call.named.get("dims", 0 if call.op.name in ("cat", "stack") else ()))
     if call.op.name == "stack":
         return axis + (given % output.dim() <= axis)
     dims = [dim % tensor.dim() for dim in ([given] if isinstance(given, int) else given or [])]

@@ -144,6 +144,12 @@ _FORWARD = (
         "Masked entries are part of the sum, as with label smoothing. Leave them out, or mask with a finite value.",
     ),
     Mechanism(
+        ".*mm|convolution|.*_norm|mse_loss|.*l1_loss|huber_loss",
+        signs.has_mask,
+        "A -inf that served as a mask is used as a number, as after a maximum over nothing but padding. Fill such "
+        "entries with a finite value first.",
+    ),
+    Mechanism(
         ".*ctc_loss",
         signs.is_infinite,
         "No alignment exists, as when a target is longer than its input. Drop such samples, or pass "
@@ -173,6 +179,12 @@ _FORWARD = (
         "linalg_(slogdet|inv_ex|solve_ex|cholesky_ex|solve_triangular)",
         signs.always,
         "The matrix is singular, or nearly so. Add a small multiple of the identity, or use float64.",
+    ),
+    Mechanism(
+        ".*batch_norm.*",
+        signs.has_negative_variance,
+        "A running variance is negative, as after a bad merge of checkpoints. Recompute the statistics.",
+        "model",
     ),
     Mechanism(
         ".*batch_norm.*",

@@ -46,10 +46,10 @@ def diagnose(
     _check_arguments(model, loss_fn, optimizers)
     step = _Step(model, loss_fn, optimizers)
     guess = infer_layout(model, batch)
-    found, looks_like_time = step.run(lambda: copy_batch(batch), guess)
+    found, is_refuted = step.run(lambda: copy_batch(batch), guess)
     if found is None or found.phase == "parameter" or step.is_sharded:
         return found
-    layout = guess.rival if looks_like_time and guess.rival else guess.layout
+    layout = guess.rival if is_refuted and guess.rival else guess.layout
     again, _ = step.run(lambda: copy_batch(batch), Guess(layout))
     if again is None:
         seen = (found.hint or "").partition("\n")[0]
@@ -61,7 +61,8 @@ def diagnose(
     verdict = _Trials(step, batch, layout, again).search()
     if verdict.samples:
         return replace(again, samples=verdict.samples, cause="batch")
-    return replace(again, samples=None, cause=again.cause or ("model" if verdict.is_everywhere else None))
+    is_model = verdict.is_everywhere and layout.divides_all(batch)
+    return replace(again, samples=None, cause=again.cause or ("model" if is_model else None))
 
 
 def _check_arguments(model: object, loss_fn: object, optimizers: Sequence[object]) -> None:
@@ -84,7 +85,7 @@ class _Step:
     draws_noise: bool = False
 
     def run(self, make_batch: Callable[[], Any], guess: Guess) -> tuple[Diagnosis | None, bool]:
-        """Return the diagnosis of one traced run, and whether it treated the guessed sample axis as time."""
+        """Return the diagnosis of one traced run, and whether it refuted the guessed layout."""
         with sandboxed(self.model) as sandbox:
             groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
             sandbox.set_gradients_aside([parameter for group in groups for parameter in group["params"]])
@@ -92,7 +93,7 @@ class _Step:
             with Trace(self.model, batch, guess=guess) as trace:
                 try:
                     loss = self._loss(batch)
-                except (ValueError, RuntimeError) as error:
+                except Exception as error:
                     trace.observe_error(error)
                     if trace.finding is None:
                         raise
@@ -101,7 +102,7 @@ class _Step:
                     if loss.requires_grad and (trace.finding is None or self.is_sharded):
                         sandbox.backward(loss)
             self.draws_noise |= sandbox.draws_noise
-            return trace.explain(self.optimizers), trace.looks_like_time
+            return trace.explain(self.optimizers), trace.is_refuted
 
     def _loss(self, batch: Any) -> Tensor:
         # Going through the wrapper would wait for the other ranks.

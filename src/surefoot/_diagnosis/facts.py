@@ -29,7 +29,7 @@ class Facts:
     #: By argument, the operation that made the tensor.
     makers: dict[str, str] = field(default_factory=dict)
     output: TensorSummary | None = None
-    #: Whether any operand depends on a parameter, and whether any depends on a sample.
+    #: Whether the operands depend on a parameter, and on a sample. In a division by zero, only the divisor counts.
     uses_weights: bool = False
     uses_batch: bool = False
 
@@ -55,7 +55,7 @@ def gather_facts(call: Call, output: Tensor, elements: Tensor) -> Facts:
             values[name] = argument
         elif name not in call.op.unread and len(operands) < _MAX_OPERANDS:
             for tensor in tensors_in(argument)[:1]:
-                operands[name] = summarize(name, tensor)
+                operands[name] = summarize("input" if name == "self" else name, tensor)
                 if call.op.is_pointwise and is_dense(tensor):
                     values[name] = _real(tensor.to(output.device).expand(output.shape)[first].item())
     result, bad = _real(output[first].item()), int(elements.count_nonzero())

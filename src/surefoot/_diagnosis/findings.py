@@ -42,8 +42,11 @@ def harm_clause(harmed: TensorSummary) -> str:
     return f"{harmed.name} {verb} {'NaN' if harmed.nan else 'infinity' if verb == 'holds' else 'infinite'}"
 
 
-def describe(finding: Finding, batch_size: int | None) -> Diagnosis:
-    """Return the diagnosis. Without a `batch_size`, the trail's samples are not to be trusted."""
+def describe(finding: Finding, batch_size: int | None, *, divides_all: bool) -> Diagnosis:
+    """Return the diagnosis. Without a `batch_size`, the trail's samples are not to be trusted.
+
+    `divides_all` says that the batch is nothing but its samples.
+    """
     origin, samples = _culprit(finding.trail), finding.trail.samples if batch_size else None
     if batch_size == 1:  # a lone sample cannot be told from the model
         samples = None
@@ -61,7 +64,7 @@ def describe(finding: Finding, batch_size: int | None) -> Diagnosis:
         samples=sorted(samples) if samples and not is_everywhere else None,
         hint=hint,
         harm=harm_clause(finding.harmed),
-        cause=_cause(origin, bool(samples), is_everywhere) if cause is None else cause,
+        cause=cause or _cause(origin, bool(samples) and not is_everywhere, is_everywhere and divides_all),
         reproduced=True,
         spread=tuple(map(_hop, finding.trail.steps)),
         tensors=(*filter(None, tensors), finding.harmed),
@@ -70,19 +73,18 @@ def describe(finding: Finding, batch_size: int | None) -> Diagnosis:
     return _place(diagnosis, site) if site else diagnosis
 
 
-def _cause(origin: Origin, has_samples: bool, is_everywhere: bool) -> Cause | None:
+def _cause(origin: Origin, has_samples: bool, is_batch_cleared: bool) -> Cause | None:
     facts = origin.facts
     is_of_data = facts and facts.uses_batch and not facts.uses_weights and not has_infinity(facts)
-    if (has_samples and not is_everywhere) or (is_of_data and origin.site and not origin.site.is_derivative):
+    if has_samples or (is_of_data and origin.site and not origin.site.is_derivative):
         return "batch"
-    return "model" if is_everywhere else None
+    return "model" if is_batch_cleared else None
 
 
 def _hop(step: Step) -> Hop:
     site = step.site
-    line = site.user or site.library
     phase: Phase = "backward" if site.is_derivative else "forward"
-    return Hop(site.op, phase, site.module, line.locate() if line else None, step.bad, step.total)
+    return Hop(site.op, phase, site.module, site.line.locate() if site.line else None, step.bad, step.total)
 
 
 def _place(diagnosis: Diagnosis, site: Site) -> Diagnosis:

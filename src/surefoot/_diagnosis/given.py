@@ -41,7 +41,7 @@ class Given:
     def __init__(self, stains: Stains, axes: SampleAxes) -> None:
         self._stains, self._axes = stains, axes
         self._arrays: list[tuple[Trail, Tag]] = []
-        #: The parameters whose -inf, like a CRF's forbidden transitions, is a fault only if it does harm.
+        #: The parameters whose infinity, a CRF's forbidden move or a frozen bound, is a fault only if it does harm.
         self.masking_parameters: set[str] = set()
 
     def note_model(self, model: nn.Module) -> None:
@@ -57,7 +57,7 @@ class Given:
         for part in filterfalse(is_finite, dense_parts(tensor)):
             trail = Trail(_origin(Kind.STATE, name, part))
             self._stains.write(part, [(presume_mask(trail, part) if may_mask else trail, None)])
-            if isinstance(tensor, nn.Parameter) and may_be_mask(part):
+            if isinstance(tensor, nn.Parameter) and (may_be_mask(part) or (may_mask and not part.isnan().any())):
                 self.masking_parameters.add(name)
 
     def note_batch(self, places: Iterable[Place]) -> None:

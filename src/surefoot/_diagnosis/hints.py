@@ -27,6 +27,7 @@ def write_hint(origin: Origin, *, leaked: bool) -> tuple[str | None, Cause | Non
         if origin.kind is Kind.DELIBERATE:
             return "An infinity that was written here reached the result as it is.\nUse a finite value.", None
         return "The value is a Python number, which no traced operation made.", None
+    cure: str | None
     cause: Cause | None
     if site is None:
         seen, cure, cause = _given(origin, facts)

@@ -29,12 +29,12 @@ class Lineage:
         known = self._descents.get(tensor.untyped_storage()) if is_dense(tensor) else None
         return known or Descent(from_weights=tensor.requires_grad)
 
-    def uses_weights(self, call: Call) -> bool:
-        """Return whether any of a call's operands depends on a parameter."""
-        return any(self.of(tensor).from_weights for tensor in call.inputs())
+    def uses_weights(self, tensors: list[Tensor]) -> bool:
+        """Return whether any of the tensors depends on a parameter."""
+        return any(self.of(tensor).from_weights for tensor in tensors)
 
     def follow(self, call: Call, outputs: list[Tensor]) -> None:
         """Record the descent of a call's outputs."""
-        descent = Descent(call.op.name, self.uses_weights(call))
+        descent = Descent(call.op.name, self.uses_weights(call.inputs()))
         for output in filter(is_dense, outputs):
             self._descents[output.untyped_storage()] = descent

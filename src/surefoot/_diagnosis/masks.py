@@ -26,12 +26,12 @@ def may_be_mask(tensor: Tensor) -> bool:
 def presume_mask(trail: Trail, tensor: Tensor) -> Trail:
     """Return the trail of a tensor that was given to the step, and whose -inf may be a mask.
 
-    Beside zeros it is one. Beside other numbers it may be, as in a position bias, and its use decides.
+    In a matrix of zeros it is one. Elsewhere it may be, as in a position bias, and its use decides.
     """
     if not may_be_mask(tensor):
         return trail
     mask = Origin(Kind.DELIBERATE, name=trail.origin.name)
-    is_certain = bool(((tensor == 0) | tensor.isneginf()).all())
+    is_certain = tensor.dim() > 1 and bool(((tensor == 0) | tensor.isneginf()).all())
     return Trail(mask) if is_certain else replace(trail, origin=mask, otherwise=trail.origin)
 
 

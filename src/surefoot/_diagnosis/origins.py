@@ -10,6 +10,8 @@ from surefoot._diagnosis.sites import Site
 
 # A trail shows its first steps, where the value spread, and its last ones, where it did harm.
 _FIRST_STEPS, _LAST_STEPS = 10, 3
+#: How many elementwise operations age a trail as much as one that spreads its values.
+SPREAD_AGE = 16
 _clock = count()
 
 
@@ -39,13 +41,13 @@ class Origin:
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for origins that are one and the same mistake, as in the turns of a loop."""
-        return self.kind, self.site, self.name
+        return self.kind, self.site, self.name, self.facts and self.facts.op  # a derivative is several operations
 
     @property
     def is_own(self) -> bool:
         """Whether this rank answers for it. What lies in a buffer that is yet to be filled is nobody's."""
         if self.kind is Kind.COMPUTED:
-            return not (self.site and "empty" in self.site.op)
+            return not (self.facts and "empty" in self.facts.op)
         return self.kind < Kind.COMPUTED and self.name is not None
 
 
@@ -63,7 +65,8 @@ class Trail:
 
     origin: Origin
     steps: tuple[Step, ...] = ()
-    length: int = 0
+    #: Grows with each operation, and faster with those that spread a value.
+    age: int = 0
     #: The samples from which the values are proven to come.
     samples: frozenset[int] | None = None
     #: For a deliberate infinity, the first operation that used it as a number and not as a mask.
@@ -76,12 +79,12 @@ class Trail:
         """Where two trails meet in one value, the lesser takes the blame."""
         return self.origin.kind, self.origin.time
 
-    def extend(self, step: Step | None) -> "Trail":
+    def extend(self, step: Step | None, *, spreads: bool) -> "Trail":
         """Return the trail one operation longer. None stands for one that was not examined."""
         steps = self.steps
         if step:
             steps = (*steps[:_FIRST_STEPS], *steps[_FIRST_STEPS:][1 - _LAST_STEPS :], step)
-        return replace(self, steps=steps, length=self.length + 1)
+        return replace(self, steps=steps, age=self.age + (SPREAD_AGE if spreads else 1))
 
     def join(self, other: "Trail") -> "Trail":
         """Return one trail for two from the same mistake."""
@@ -89,4 +92,4 @@ class Trail:
             return self
         first = min(self, other, key=lambda trail: trail.precedence)
         samples = self.samples | other.samples if self.samples and other.samples else None
-        return replace(first, samples=samples, length=max(self.length, other.length))
+        return replace(first, samples=samples, age=max(self.age, other.age))

@@ -33,9 +33,8 @@ def surviving_samples(
     inputs = [tensor for tensor in call.inputs() if not is_finite(tensor)]
     tags = {id(tensor): axes.tag(tensor) for tensor in inputs}
     separate = {key: tag for key, tag in tags.items() if isinstance(tag, Along)}
-    if not separate or len(separate) < len(
-        tags
-    ):  # the samples have met, so the proof lasts only while nothing is dropped
+    if not separate or len(separate) < len(tags):
+        # The samples have met, so the proof lasts only while nothing is dropped.
         bad = sum(int(bad_elements(tensor).count_nonzero()) for tensor in inputs)
         is_all_read = bad >= trail.steps[-1].bad if trail.steps else False
         is_saturated = bad == sum(tensor.numel() for tensor in inputs)

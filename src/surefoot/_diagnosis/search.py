@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 _PROBES = 8
-_MAX_LEFT_OUT = 16
+_LEFT_OUT_PARTS = 16
 
 
 class OutOfReplays(Exception):
@@ -40,7 +40,7 @@ class Search:
 
     def run(self, proven: list[int] | None) -> Verdict:
         """Search, unless the samples that a trace has `proven` turn out to be all."""
-        if proven and self._fails(self._without(proven)) is False:
+        if proven and self._is_needed(proven):
             return Verdict(proven)
         spaced = self._all[:: math.ceil(len(self._all) / _PROBES)]
         if all(self._fails([sample]) for sample in spaced):
@@ -67,6 +67,9 @@ class Search:
 
     def _without(self, samples: list[int]) -> list[int]:
         return sorted(set(self._all) - set(samples))
+
+    def _is_needed(self, samples: list[int]) -> bool:
+        return self._fails(self._without(samples)) is False
 
     def _loners(self, pool: list[int]) -> list[int]:
         """Return the samples that fail by themselves, by halving a pool that is taken to fail."""
@@ -95,7 +98,7 @@ class Search:
         # An outlier needs company to overflow a variance, but any company will do.
         company = others[:: max(1, len(others) // 3)][:3]
         if not self._fails([first, last]):
-            return [last] if self._fails(self._without([last])) is False and self._is_alone(last, pool) else None
+            return [last] if self._is_needed([last]) and self._is_alone(last, pool) else None
         for sample in (last, first):
             if sum(bool(self._fails([sample, other])) for other in company) > len(company) / 2:
                 return [sample]
@@ -107,8 +110,15 @@ class Search:
         return all(self._fails([sample, *others[start::2]]) for start in (0, 1))
 
     def _leave_one_out(self) -> Verdict:
-        """Look for the odd one out, such as the only member of its class, where every small part fails."""
-        if not 2 < len(self._all) <= _MAX_LEFT_OUT:
+        """Where every small part fails, look for the one or two samples without which the whole does not."""
+        if len(self._all) <= 2:
             return Verdict(is_everywhere=True)
-        needed = [sample for sample in self._all if self._fails(self._without([sample])) is False]
-        return Verdict(needed) if len(needed) == 1 else Verdict(is_everywhere=not needed)
+        # Small, scattered parts, so that leaving one out seldom makes a new odd one.
+        parts = [self._all[start::_LEFT_OUT_PARTS] for start in range(min(len(self._all), _LEFT_OUT_PARTS))]
+        needed = [part for part in parts if self._is_needed(part)]
+        if not needed:
+            return Verdict(is_everywhere=True)
+        while len(needed) <= 2 and any(len(part) > 1 for part in needed):
+            halves = (half for part in needed for half in (part[::2], part[1::2]))
+            needed = [half for half in halves if self._is_needed(half)]
+        return Verdict(sorted(part[0] for part in needed) if 0 < len(needed) <= 2 else None)

@@ -48,6 +48,10 @@ def ignores_all(facts: Facts) -> bool:
     return target.minimum is None or target.minimum == target.maximum == facts.value("ignore_index")
 
 
+def has_negative_variance(facts: Facts) -> bool:
+    return "running_var" in facts.operands and (facts.operands["running_var"].minimum or 0) < 0
+
+
 def overflows(facts: Facts) -> bool:
     """Whether the operands are large enough for their products and sums to leave the dtype's range."""
     sizes = [magnitude(summary) for summary in facts.operands.values()]

@@ -6,7 +6,6 @@ import linecache
 import site
 import sys
 import sysconfig
-import traceback
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -14,11 +13,10 @@ from types import FrameType
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from surefoot._records import Location
 from surefoot._tensors import graph
-from surefoot._tensors.dispatch import Call, is_dense, tensors_in
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _TORCH = Path(torch.__file__).resolve().parent
@@ -53,6 +51,12 @@ class Site(NamedTuple):
     #: The user's line inside a hand-written backward or a gradient hook.
     handwritten: Line | None = None
 
+    @property
+    def line(self) -> Line | None:
+        """The line that says most: a library's model says more than its caller, and torch's layers less."""
+        is_model = self.library and _owner(self.library.filename) == "library"
+        return self.library if is_model else self.user or self.library
+
 
 @cache
 def _owner(filename: str) -> Literal["user", "library", "torch", "plumbing"]:
@@ -69,7 +73,7 @@ def _owner(filename: str) -> Literal["user", "library", "torch", "plumbing"]:
     return "library" if in_library or {"site-packages", "dist-packages"} & set(path.parts) else "user"
 
 
-def frames() -> Iterator[FrameType]:
+def _frames() -> Iterator[FrameType]:
     """Yield the stack, innermost first, as far out as the start of the running backward pass if any."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not graph.ENGINE_CODE:
@@ -81,19 +85,8 @@ def frames() -> Iterator[FrameType]:
 
 def starts_backward() -> bool:
     """Return whether the running operation makes the first gradient for a call of `backward()`."""
-    seed = next((frame for frame in frames() if frame.f_code is graph.SEED_CODE), None)
+    seed = next((frame for frame in _frames() if frame.f_code is graph.SEED_CODE), None)
     return bool(seed and seed.f_back and seed.f_back.f_code is graph.BACKWARD_CODE)
-
-
-def rejected_arguments(error: Exception) -> list[tuple[str, Tensor]]:
-    """Return the tensors, each with its receiver, of the operation or distribution that raised an error."""
-    if not (stack := [frame for frame, _ in traceback.walk_tb(error.__traceback__)]):
-        return []
-    if Path(stack[-1].f_code.co_filename).parent.name == "distributions":
-        variables = stack[-1].f_locals
-        return [(type(variables.get("self")).__name__, t) for t in tensors_in(variables.get("value"))]
-    calls = [frame.f_locals["self"] for frame in stack if frame.f_code is Call.run.__code__]
-    return [(public_name(call.op.name), t) for call in calls[:1] for t in call.inputs() if is_dense(t)]
 
 
 def public_name(op: str) -> str:
@@ -116,7 +109,7 @@ class Sites:
     def note_new_nodes(self, op: str) -> None:
         """Assign the nodes made since the last operation to the one that is running."""
         if (count := graph.nodes_made()) > self._counts[-1]:
-            stack = list(frames())
+            stack = list(_frames())
             # A custom Function is one node, whose line is its call and not something inside it.
             applies = [depth for depth, frame in enumerate(stack) if frame.f_code is graph.APPLY_CODE]
             self._counts.append(count)
@@ -124,7 +117,7 @@ class Sites:
 
     def current(self, op: str) -> Site:
         """Return the site of the running operation."""
-        return self._site(op, list(frames()))
+        return self._site(op, list(_frames()))
 
     def _site(self, op: str, stack: list[FrameType]) -> Site:
         here = self._read(public_name(op), stack)

@@ -14,7 +14,8 @@ from surefoot._diagnosis.axes import SampleAxes
 from surefoot._diagnosis.findings import Finding, describe
 from surefoot._diagnosis.inference import SEQUENCE_LAYERS, Guess, infer_layout
 from surefoot._diagnosis.origins import Kind, Trail
-from surefoot._diagnosis.sites import rejected_arguments, starts_backward
+from surefoot._diagnosis.rejections import rejected_tensors
+from surefoot._diagnosis.sites import starts_backward
 from surefoot._diagnosis.tracker import Tracker
 from surefoot._diagnosis.update import try_update
 from surefoot._records import Diagnosis
@@ -37,11 +38,10 @@ class Trace:
 
     def __init__(self, model: nn.Module, batch: Any, *, guess: Guess | None = None) -> None:
         self._model, self._batch, self._guess = model, batch, guess
-        self._tracker = Tracker(model, SampleAxes(0))
-
+        self._tracker = Tracker(model, SampleAxes(0))  # until `start` has read the batch
         self._undo: ExitStack | None = None
         self._finite_buffers: set[str] = set()
-        self._has_loss = self._failed = False
+        self._has_loss = self._failed = self._divides_all = False
         self.finding: Finding | None = None
 
     def __enter__(self) -> Self:
@@ -83,11 +83,11 @@ class Trace:
                 self._check_result("the loss" if name == "loss" else f"the metric {name}", value)
 
     def observe_error(self, error: Exception) -> None:
-        """Take an error for the harm, if it was raised because an argument held NaN."""
+        """Take an error for the harm, if it was raised over a bad value."""
         with self._contained(), unobserved(), torch.no_grad():
-            for receiver, tensor in rejected_arguments(error):
-                if tensor.isnan().any():
-                    self._report("forward", f"an argument of {receiver}", tensor, self._tracker.blame(tensor))
+            for what, tensor in rejected_tensors(error):
+                if (trail := self._tracker.blame(tensor)) and trail.origin.kind is not Kind.DELIBERATE:
+                    self._report("forward", what, tensor, trail)
 
     def explain(self, optimizers: Iterable[Optimizer] = ()) -> Diagnosis | None:
         """Return what the pass showed; None if it was healthy, or harmed only by another rank's values.
@@ -96,15 +96,16 @@ class Trace:
         """
         with self._contained():
             if self.finding:
-                return describe(self.finding, None if self.looks_like_time else self._tracker.axes.size)
+                size = None if self.is_refuted else self._tracker.axes.size
+                return describe(self.finding, size, divides_all=self._divides_all)
             if not self._failed:
                 return try_update(self._model, list(optimizers))
         return None
 
     @property
-    def looks_like_time(self) -> bool:
-        """Whether the pass treated the batch's supposed sample axis as time."""
-        return self._tracker.axes.looks_like_time
+    def is_refuted(self) -> bool:
+        """Whether the pass treated the supposed samples as something else: steps in time, or fields."""
+        return self._tracker.axes.is_refuted
 
     @property
     def _is_looking(self) -> bool:
@@ -119,9 +120,10 @@ class Trace:
             logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
 
     def _take_stock(self) -> None:
-        layout, rival, rival_fits_better = self._guess or infer_layout(self._model, self._batch)
-        axes = SampleAxes(layout.size, rival.size if rival and rival_fits_better else None)
+        layout, rival, is_close = self._guess or infer_layout(self._model, self._batch)
+        axes = SampleAxes(layout.size, rival.size if rival and is_close else None)
         self._tracker = Tracker(self._model, axes)
+        self._divides_all = layout.divides_all(self._batch)
         self._tracker.given.note_model(self._model)
         self._tracker.given.note_batch(layout.places(self._batch))
         self._finite_buffers = {name for name, buffer in self._model.named_buffers() if is_finite(buffer)}

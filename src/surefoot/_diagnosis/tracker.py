@@ -13,16 +13,16 @@ from surefoot._diagnosis.facts import Facts, gather_facts
 from surefoot._diagnosis.given import Given
 from surefoot._diagnosis.lineage import Lineage
 from surefoot._diagnosis.masks import carries_mask, judge_mask, may_be_mask
-from surefoot._diagnosis.origins import Kind, Origin, Step, Trail
+from surefoot._diagnosis.origins import SPREAD_AGE, Kind, Origin, Step, Trail
 from surefoot._diagnosis.proofs import surviving_samples
 from surefoot._diagnosis.sites import Site, Sites
 from surefoot._diagnosis.stains import Share, Stains, bad_elements
-from surefoot._tensors.dispatch import Call, dense_parts, is_dense
+from surefoot._tensors.dispatch import Call, dense_parts, is_dense, tensors_in
 from surefoot._tensors.scan import is_finite
 
 # A harmless NaN is dropped soon after it is made. One that has come further than this, and is alone in an
 # operation, is taken to be the source of all that is bad there, which spares running a large model twice.
-_YOUNG_TRAIL, _YOUNG_TRAIL_IF_SMALL = 8, 256
+_YOUNG_TRAIL, _YOUNG_TRAIL_IF_SMALL = 4 * SPREAD_AGE, 256 * SPREAD_AGE
 _SMALL_ELEMENTS = 1 << 15
 
 
@@ -143,7 +143,7 @@ class Tracker:
             own = bad_elements(output) if counted is None else counted
             misuse = Origin(Kind.COMPUTED, site, facts=gather_facts(call, output, own))
             trail = replace(trail, misuse=misuse)
-        return trail.extend(step), elements
+        return trail.extend(step, spreads=not call.op.is_pointwise), elements
 
     def _originate(self, call: Call, as_called: Call, site: Site, output: Tensor, fresh: Tensor) -> list[Share]:
         """Return the shares of the bad values that an operation made itself."""
@@ -176,11 +176,14 @@ class Tracker:
 
     def _describe(self, call: Call, as_called: Call, output: Tensor, elements: Tensor) -> Facts:
         operands = {name: value for name, value in call.named.items() if isinstance(value, Tensor)}
+        facts = gather_facts(as_called, output, elements)
+        by_zero = facts.op == "div" and facts.value("other") == 0
+        causes = tensors_in(call.named["other"]) if by_zero else call.inputs()
         return replace(
-            gather_facts(as_called, output, elements),
+            facts,
             makers={name: self._lineage.of(tensor).maker for name, tensor in operands.items()},
-            uses_weights=self._lineage.uses_weights(call),
-            uses_batch=self.axes.tag(output) is not None,
+            uses_weights=self._lineage.uses_weights(causes),
+            uses_batch=any(self.axes.tag(tensor) is not None for tensor in causes),
         )
 
 
@@ -190,5 +193,5 @@ def _can_heal(tensor: Tensor) -> bool:
 
 def _needs_experiment(suspects: list[Suspect], is_small: bool) -> bool:
     trail = suspects[0].trail
-    is_young = trail.length <= (_YOUNG_TRAIL_IF_SMALL if is_small else _YOUNG_TRAIL)
+    is_young = trail.age <= (_YOUNG_TRAIL_IF_SMALL if is_small else _YOUNG_TRAIL)
     return len(suspects) > 1 or is_young or trail.origin.kind is Kind.DELIBERATE

@@ -35,5 +35,4 @@ def extent(summary: TensorSummary) -> str:
     if summary.minimum is not None and summary.maximum is not None:
         low, high = number(summary.minimum), number(summary.maximum)
         parts.insert(0, f"all {low}" if low == high else f"from {low} to {high}")
-    name = "input" if summary.name == "self" else summary.name
-    return f"{name} {list(summary.shape)} {' with '.join(parts) or 'empty'}"
+    return f"{summary.name} {list(summary.shape)} {' with '.join(parts) or 'empty'}"

@@ -9,7 +9,7 @@ EXPECTED = {"phase": "forward", "op": ["div"], "samples": [4]}
 def loss_fn(model, batch):
     obs, action = batch
     scaled = obs / obs.abs().amax(1, keepdim=True)  # culprit
-    return -torch.distributions.Normal(model(scaled), 1.0).log_prob(action).mean()
+    return -torch.distributions.Normal(model(scaled), 1.0, validate_args=True).log_prob(action).mean()
 
 
 def build():
