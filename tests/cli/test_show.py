@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,6 +52,12 @@ def test_names_and_source_stay_text(count, capsys):
     out = capsys.readouterr().out
     assert out.replace("\n", "").isprintable()
     assert out.count("[bold]") == out.count(r"[bold]:smile:[/red]\x1b[2J\x9b\x08\udc80") > 0
+
+
+def test_a_terminal_that_takes_only_ascii_gets_escapes():
+    save(explained(text="größe"))
+    command = [sys.executable, "-m", "surefoot", "show", "incidents"]
+    assert rb"gr\xf6\xdfe" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_a_damaged_incident_hides_no_other(capsys):

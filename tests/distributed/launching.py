@@ -1,7 +1,12 @@
+import json
 import os
 import subprocess
 import sys
+import traceback
 from pathlib import Path
+
+import pytest
+import torch.distributed as dist
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,3 +31,30 @@ def torchrun(processes, *command, folder, seconds=400):
             process.terminate()  # torchrun passes this on to its ranks, which a kill would leave running
     assert process.returncode == 0, output[-5000:]
     return output
+
+
+def run_scenarios(scenarios):
+    """On each rank, call each `(function, argument)` whose name holds the command's words, and write how it went."""
+    results = {}
+    for name, (function, argument) in scenarios.items():
+        if all(word in name for word in sys.argv[1:]):
+            try:
+                function(argument)
+                results[name] = "passed"
+            except (Exception, pytest.fail.Exception):
+                results[name] = traceback.format_exc()
+            Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
+            dist.barrier()
+    dist.destroy_process_group()
+
+
+def launch_scenarios(processes, module, folder):
+    """Return each rank's results. One launch runs all scenarios, since starting ranks takes longer than they do."""
+    torchrun(processes, "-m", module, folder=folder)
+    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(processes)]
+
+
+def assert_passed(results, name):
+    for rank, result in enumerate(results):
+        if result[name] != "passed":
+            pytest.fail(f"on rank {rank}:\n{result[name]}", pytrace=False)

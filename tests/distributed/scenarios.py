@@ -1,12 +1,8 @@
 """Runs on every rank under torchrun, and writes how each scenario went to a file per rank."""
 
 import contextlib
-import json
 import math
-import sys
-import traceback
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents
 from surefoot._tensors.layouts import local
+from tests.distributed.launching import run_scenarios
 from tests.guard.rigs import Rig, line_of, loss_fn, make_batch, without
 
 SCENARIOS = {}
@@ -244,17 +241,7 @@ def unsupported_set_ups_are_refused_by_name(wrap):
 
 def main():
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    results = {}
-    for name, (function, wrap) in SCENARIOS.items():
-        if all(word in name for word in sys.argv[1:]):
-            try:
-                function(wrap)
-                results[name] = "passed"
-            except (Exception, pytest.fail.Exception):
-                results[name] = traceback.format_exc()
-            Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
-            dist.barrier()
-    dist.destroy_process_group()
+    run_scenarios(SCENARIOS)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,7 @@
 """Runs on both ranks under torchrun, and writes how each scenario went to a file per rank."""
 
 import gc
-import json
 import math
-import sys
-import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from surefoot import TrainingDiverged, all_finite
 from surefoot.integrations import huggingface, lightning
+from tests.distributed.launching import run_scenarios
 from tests.guard.rigs import line_of, make_batch, without
 from tests.integrations.entry_points import (
     AccelerateRun,
@@ -228,17 +226,7 @@ def a_gradient_check_leaves_ddp_working(run):
 def main():
     dist.init_process_group("gloo", timeout=PATIENCE)
     gc.freeze()  # or the collection in each `train` takes longer than the run
-    results = {}
-    for name, (function, run) in SCENARIOS.items():
-        if all(word in name for word in sys.argv[1:]):
-            try:
-                function(run)
-                results[name] = "passed"
-            except (Exception, pytest.fail.Exception):
-                results[name] = traceback.format_exc()
-            Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
-            dist.barrier()
-    dist.destroy_process_group()
+    run_scenarios(SCENARIOS)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_examples_run(page):
     Path("train.py").write_text(code_of(page))
     runpy.run_path("train.py", run_name="__main__")
@@ -48,7 +48,8 @@ def public_parts(thing):
     functions = [thing]
     if inspect.isclass(thing):
         members = {k: v for base in thing.__mro__ if "surefoot" in base.__module__ for k, v in vars(base).items()}
-        names += [*members, *getattr(thing, "__dataclass_fields__", ())]
+        foreign = {name for base in thing.__mro__ if "surefoot" not in base.__module__ for name in vars(base)}
+        names += [*members.keys() - foreign, *getattr(thing, "__dataclass_fields__", ())]
         functions = [member for name, member in members.items() if name == "__init__" or name[0] != "_"]
     for function in filter(inspect.isfunction, functions):
         parameters = inspect.signature(function).parameters.values()

@@ -3,7 +3,7 @@
 A `Trace` follows bad values through one pass. `diagnose` runs such passes in a sandbox, as experiments.
 """
 
-from surefoot._diagnosis.experiments import diagnose
+from surefoot._diagnosis.experiments import NOT_REPRODUCED, diagnose
 from surefoot._diagnosis.trace import Trace
 
-__all__ = ["Trace", "diagnose"]
+__all__ = ["NOT_REPRODUCED", "Trace", "diagnose"]

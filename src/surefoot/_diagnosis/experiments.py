@@ -19,9 +19,9 @@ from surefoot._tensors.layouts import local
 
 LossFunction = Callable[[Any, Any], Tensor]
 
-_TRANSIENT = (
-    "The same step, from the same state, was healthy when it was repeated. Suspect the hardware, a "
-    "nondeterministic kernel, uninitialised memory, or state outside the model."
+NOT_REPRODUCED = (
+    "The same step, from the same state, was healthy when it was repeated. Suspect the hardware, a nondeterministic "
+    "or compiled kernel, uninitialised memory, or state outside the model."
 )
 
 
@@ -53,7 +53,7 @@ def diagnose(
     again, _ = step.run(lambda: copy_batch(batch), Guess(layout))
     if again is None:
         seen = (found.hint or "").partition("\n")[0]
-        return replace(found, samples=None, cause="transient", reproduced=False, hint=f"{seen}\n{_TRANSIENT}")
+        return replace(found, samples=None, cause="transient", reproduced=False, hint=f"{seen}\n{NOT_REPRODUCED}")
     if layout.size < 2 or (again.phase == "optimizer" and again.cause == "model"):
         return again
     if again.phase != "optimizer":

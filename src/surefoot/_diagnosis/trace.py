@@ -41,7 +41,7 @@ class Trace:
         self._tracker = Tracker(model, SampleAxes(0))  # until `start` has read the batch
         self._undo: ExitStack | None = None
         self._finite_buffers: set[str] = set()
-        self._has_loss = self._failed = self._divides_all = False
+        self._has_loss = self._failed = self._settled = self._divides_all = False
         self.finding: Finding | None = None
 
     def __enter__(self) -> Self:
@@ -68,6 +68,12 @@ class Trace:
                     undo.enter_context(module.register_forward_pre_hook(self._check_sequence))
             undo.enter_context(Interceptor(self._handle))
             undo.callback(self._check_state)
+
+    def settle(self) -> None:
+        """Stop looking, so that `explain` can be called. Unlike `stop`, this is safe inside compiled code."""
+        with self._contained():
+            self._check_state()
+        self._settled = True
 
     def stop(self) -> None:
         """End tracing, and leave nothing of it behind."""
@@ -109,7 +115,7 @@ class Trace:
 
     @property
     def _is_looking(self) -> bool:
-        return self.finding is None and not self._failed
+        return self.finding is None and not (self._failed or self._settled)
 
     @contextmanager
     def _contained(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from surefoot._gradients.blame import find_culprits
 from surefoot._gradients.display import render
 from surefoot._gradients.examination import examine
 from surefoot._gradients.judge import Judge
-from surefoot._gradients.options import MethodName, Options
+from surefoot._gradients.options import MethodName, Options, select
 from surefoot._gradients.precision import type_name
 from surefoot._gradients.progress import Meter
 from surefoot._gradients.replica import LossFn, Problem, Replica, replicate
@@ -103,7 +103,7 @@ class _Check:
 
     def run(self) -> GradientReport:
         with replicate(self._problem, None) as own:
-            names = self._options.select([*(target.name for target in own.targets), *own.unsupported])
+            names = select([*(target.name for target in own.targets), *own.unsupported], self._options.only)
             baseline = Baseline.measure(own)
         for name in names:  # fixes the order, and stands for the tensors that are no targets
             self._doubt(name, "only dense and COO tensors can be checked")

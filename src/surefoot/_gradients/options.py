@@ -31,19 +31,20 @@ class Options:
         if self.only is not None:
             self.only = as_names("only", self.only)
 
-    def select(self, names: Sequence[str]) -> list[str]:
-        """Return the names to check. A pattern that matches none is refused, since it would pass unseen."""
-        if not names:
-            raise ValueError("Nothing to check: no parameter, and no tensor in the batch, requires gradients.")
-        if self.only is None:
-            return list(names)
-        for pattern in self.only or [""]:
-            if not any(fnmatchcase(name, pattern) for name in names):
-                raise ValueError(
-                    f"only={pattern!r} matches no tensor that requires gradients. "
-                    f"Their names are like {', '.join(map(repr, names[:3]))}."
-                )
-        return [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.only)]
+
+def select(names: Sequence[str], only: Sequence[str] | None) -> list[str]:
+    """Return the names to check. A pattern that matches none is refused, since it would pass unseen."""
+    if not names:
+        raise ValueError("Nothing to check: no parameter, and no tensor in the batch, requires gradients.")
+    if only is None:
+        return list(names)
+    for pattern in only or [""]:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(
+                f"only={pattern!r} matches no tensor that requires gradients. "
+                f"Their names are like {', '.join(map(repr, names[:3]))}."
+            )
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in only)]
 
 
 def as_names(option: str, value: str | Iterable[str]) -> tuple[str, ...]:

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from torch.optim import Optimizer
 
-from surefoot._diagnosis import Trace, diagnose
+from surefoot._diagnosis import NOT_REPRODUCED, Trace, diagnose
 from surefoot._guard.run import Run
 from surefoot._guard.window import Window
 from surefoot._records import Diagnosis
@@ -32,6 +32,7 @@ class Replay:
         self._run, self._fault = run, window.fault
         self._batches = [item.batch for item in window.items]
         self._trace: Trace | None = None
+        self._tracing = ExitStack()
         self._found: Diagnosis | None = None
         #: Whether the repeat got as far as the fault had.
         self._complete = False
@@ -47,8 +48,7 @@ class Replay:
                 if batch is culprit:
                     self._run.drop_gradients()
                     with logged_failure():
-                        self._trace = Trace(self._run.model, batch.data_of(again))
-                        self._trace.start()
+                        self._trace = self._tracing.enter_context(Trace(self._run.model, batch.data_of(again)))
                 yield again
                 self.finish_trace(complete=True)
 
@@ -79,13 +79,17 @@ class Replay:
     def reach(self, optimizer: Optimizer) -> None:
         """Note that an update is being withheld, while its gradients are still there."""
         if optimizer is self._fault.optimizer:
-            self.finish_trace(complete=True)
+            self._settle(complete=True)
 
     def finish_trace(self, *, complete: bool) -> None:
+        self._settle(complete=complete)
+        self._tracing.close()
+
+    def _settle(self, *, complete: bool) -> None:
         trace, self._trace = self._trace, None
         if trace:
             with logged_failure():
-                trace.stop()
+                trace.settle()
                 self._found = trace.explain(self._optimizers())
                 self._complete = complete
 
@@ -107,11 +111,4 @@ class Replay:
                 seen = fault.diagnosis
                 fault.diagnosis = replace(found, harm=seen.harm, tensors=found.tensors or seen.tensors)
         elif all(reports.get(rank) == (None, True) for rank in fault.ranks):
-            fault.diagnosis = replace(fault.diagnosis, reproduced=False, cause="transient", hint=_NOT_REPRODUCED)
-
-
-_NOT_REPRODUCED = (
-    "The same batch, weights and random state gave a healthy step when repeated. That points to faulty "
-    "hardware, a nondeterministic kernel, a compiled kernel that differs from eager mode, or state that the "
-    "guard does not restore."
-)
+            fault.diagnosis = replace(fault.diagnosis, reproduced=False, cause="transient", hint=NOT_REPRODUCED)

@@ -21,7 +21,7 @@ from surefoot._tensors.trees import leaves
 _TABLE_ROWS = 20
 _BAD_BEFORE = (
     "It was so before this update. Check the initialisation, the checkpoint that was loaded, code that writes "
-    "to it, and the hardware."
+    "to it, and the hardware. An infinity that is meant as a mask belongs in a buffer."
 )
 _BAD_AFTER = "Its gradient was finite. Check the learning rate and the optimizer's other settings."
 

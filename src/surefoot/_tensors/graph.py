@@ -20,7 +20,7 @@ CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 
 def nodes_made() -> int:
     """Return how many graph nodes this thread has made. A node is made before its operation runs."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_sequence_nr()
 
 
 def running_node() -> Any:

@@ -5,7 +5,6 @@ A sum is finite only if every term is. The converse fails, since large finite te
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
