@@ -35,7 +35,7 @@ class PhaseChecks(Options):
             raise ValueError(f"modes must be among {', '.join(map(repr, _MODES))}, not {unknown[0]!r}.")
         super().__post_init__()
 
-    def _check_phase(self, mode: str, model: nn.Module, batch: Any, loss_fn: LossFn) -> None:
+    def _check_batch(self, mode: str, model: nn.Module, batch: Any, loss_fn: LossFn) -> None:
         """Check one batch, if the mode is a chosen one. A report that raises is kept too."""
         if mode not in self.modes:
             return

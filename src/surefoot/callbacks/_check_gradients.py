@@ -16,6 +16,6 @@ class CheckGradients(PhaseChecks, Callback):
     def on_end_training(self, state: State) -> None:
         # A run that resumes after an epoch's last batch has not loaded one.
         if state.last_batch is not None:
-            self._check_phase(state.phase, state.model, state.last_batch, state.loss_fn)
+            self._check_batch(state.phase, state.model, state.last_batch, state.loss_fn)
 
     on_end_validation = on_end_training

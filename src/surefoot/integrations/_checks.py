@@ -28,4 +28,4 @@ class BatchChecks(PhaseChecks):
             self._batches[mode] = map_leaves(lambda leaf: leaf, batch)  # the step may pop its labels
 
     def _check_kept(self, mode: str, model: nn.Module, training_loss: LossFn) -> None:
-        self._check_phase(mode, model, self._batches.pop(mode), self.loss_fn or training_loss)
+        self._check_batch(mode, model, self._batches.pop(mode), self.loss_fn or training_loss)
