@@ -88,7 +88,7 @@ def share_inside_the_guard(work: Workload, *, steps: int, **options) -> list[flo
     for name in ("begin", "observe", "enter_update", "judge_update", "leave_update", "end", "conclude"):
         setattr(engine, name, timed(getattr(engine, name)))
     backward_end = engine._early_scan._backward_end
-    backward_end._queue, backward_end._finish = timed(backward_end._queue), timed(backward_end._finish)
+    backward_end._finish = timed(backward_end._finish)
     shares = []
     for _ in range(5 + steps):
         inside[0], start = 0.0, time.perf_counter()

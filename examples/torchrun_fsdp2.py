@@ -43,6 +43,7 @@ def main():
         for incident in guard.incidents:
             print(f"Step {incident.step}: {incident.action}, began on ranks {incident.ranks}")
         print(f"Last loss: {loss.item():.2f}")
+    dist.barrier()  # gloo can abort a process that exits right after a collective on its tensors
     dist.destroy_process_group()
 
 

@@ -16,6 +16,6 @@ def needs_extra(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise MissingExtra(
             f"This needs {error.name}, which is not installed. "
-            f'In your clone of surefoot, run: pip install ".[{extra}]"',
+            f'Install "surefoot[{extra}] @ git+<its URL>", or in a clone run: pip install ".[{extra}]"',
             name=error.name,
         ) from error

@@ -95,3 +95,12 @@ def test_distilgpt2_in_float16_is_ruined_by_adam_eps():
     assert (found.phase, found.tensor, found.cause) == ("optimizer", "transformer.wte.weight", "model")
     assert "eps=1e-08 underflowed to 0 in float16" in found.hint
     assert not optimizer.state
+
+
+def test_a_count_of_zero_from_outside_the_step_is_laid_to_the_batch():
+    def loss_fn(model, batch):
+        return torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum") / torch.tensor(0)
+
+    found = diagnose(torch.nn.Linear(2, 2), (torch.ones(4, 2), torch.full((4,), -100)), loss_fn)
+    assert found.cause == "batch"
+    assert "every label of the batch is ignored" in found.hint

@@ -3,7 +3,9 @@
 import math
 
 import pytest
+import torch
 
+from surefoot import TrainingDiverged
 from tests.guard.rigs import Rig, make_batches, without
 
 PLAIN = make_batches(8)
@@ -51,3 +53,38 @@ def test_a_gradient_spoilt_behind_autograds_back_is_caught():
         rig.model.inp.weight.grad.data[0, 0] = math.nan
         rig.update()
     assert skipped_steps(rig) == [8]
+
+
+def test_a_frozen_parameter_that_keeps_a_gradient_is_no_trouble():
+    rig = Rig().guarded().train(PLAIN[:1])
+    rig.model.head.requires_grad_(False)
+    for batch in rig.guard.watch(PLAIN):
+        rig.model.head.bias.grad = torch.zeros(3)
+        rig.backward(batch)
+        rig.update()
+    assert (rig.guard.counts["steps"], rig.guard.incidents) == (9, [])
+
+
+def test_iterations_without_an_update_break_a_run_of_faults():
+    rig = Rig().guarded(replays=0, max_consecutive_skips=1).train(PLAIN)
+    for loss in rig.guard.watch([math.nan, 1.0, math.nan]):
+        rig.guard.observe(loss)
+    assert skipped_steps(rig) == [8, 10]
+
+
+def test_a_stop_that_a_break_kept_from_being_raised_comes_at_the_end_of_the_block():
+    rig = Rig().guarded(on_fault="stop")
+
+    def train():
+        with rig.guard:
+            for batch in rig.guard.watch(make_batches(2, {0: "input"})):
+                rig.backward(batch)
+                rig.update()
+                break
+
+    with pytest.raises(TrainingDiverged, match="step 0"):
+        train()
+
+
+def test_the_loaders_attributes_stay_within_reach():
+    assert Rig().guarded().guard.watch(torch.utils.data.DataLoader(PLAIN)).dataset is PLAIN

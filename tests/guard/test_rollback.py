@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -149,6 +150,63 @@ def test_a_rising_schedule_is_capped_below_where_the_run_diverged_twice():
     assert max(rates_used(rig, BATCHES)) == pytest.approx(highest / 2, rel=0.02)
 
 
+def test_a_warm_up_is_not_taken_for_a_jump_of_the_rate():
+    def warm_up(optimizer):
+        return lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / 150))
+
+    rig = Rig(make_scheduler=warm_up).guarded(**ROLLBACK)
+    for steps in (15, 90):
+        damage(rig.train(BATCHES[:steps]))
+        rig.train(BATCHES[:1])
+    assert rates_used(rig.train(BATCHES), BATCHES[:1]) == pytest.approx([0.005])
+
+
+def test_skips_with_no_update_between_them_do_not_lower_the_rate():
+    rig = Rig().guarded(replays=0, max_consecutive_skips=1, **ROLLBACK).train(BATCHES[:75])
+    rig.train(make_batches(6, dict.fromkeys(range(6), "input")) + BATCHES[:5])
+    assert (rig.guard.counts["rollbacks"], rig.guard.lr_scale) == (3, 1)
+
+
+def test_a_second_rollback_leaves_the_generators_to_draw_other_batches():
+    rig, draws = Rig().guarded(**ROLLBACK).train(BATCHES[:5]), []
+    for _ in range(2):
+        damage(rig)
+        rig.train(BATCHES[:1])
+        draws.append(torch.rand(()).item())
+    assert [restored for *_, restored in actions(rig)] == [0, 0]
+    assert draws[0] != draws[1]
+
+
+def test_a_rollback_does_not_undo_a_reset_of_the_detector():
+    rig = Rig().guarded(**ROLLBACK).train(BATCHES[:95])
+    rig.guard.reset_detector()
+    damage(rig.train(corrupt(BATCHES[:3])))
+    assert actions(rig.train(corrupt(BATCHES[:60]))) == [("fault", "rollback", 80)]
+
+
+def test_snapshots_go_on_after_a_divergence_that_is_only_warned_of():
+    rig = Rig().guarded(on_fault="rollback", snapshot_every=20).train(BATCHES[:95] + corrupt(BATCHES))
+    damage(rig)
+    assert actions(rig.train(BATCHES[:1]))[-1][2] > 200
+
+
+def test_a_loop_that_is_not_watched_is_rolled_back_too():
+    rig = Rig().guarded(**ROLLBACK)
+    for step, batch in enumerate(BATCHES[:56]):
+        if step == 55:
+            damage(rig)
+        rig.backward(batch)
+        rig.update()
+    assert actions(rig) == [("fault", "rollback", 40)]
+    assert all_finite(rig.model)
+
+
+def test_the_only_snapshot_is_not_replaced_by_a_damaged_one():
+    rig = Rig().guarded(max_snapshot_bytes=20_000, **ROLLBACK).train(BATCHES[:20])
+    damage(rig)
+    assert actions(rig.train(BATCHES[:1])) == [("fault", "rollback", 0)]
+
+
 def test_a_snapshot_that_holds_the_damage_is_passed_over():
     rig = Rig().guarded(**ROLLBACK).train(BATCHES[:39])
     rig.optimizer.state[rig.model.gain]["exp_avg_sq"].data.fill_(math.inf)  # only the periodic scan sees this
@@ -250,6 +308,15 @@ class TestOnDisk:
         other = torch.nn.Linear(1, 1)
         with pytest.raises(ValueError, match="of another run: bias is absent there"):
             Guard(other, torch.optim.SGD(other.parameters()), **self.OPTIONS).restore_latest()
+
+    def test_a_schedule_may_compute_with_numpy(self):
+        def rig():
+            return Rig(make_scheduler=lambda o: lr_scheduler.LambdaLR(o, lambda n: np.cos(n / 99)))
+
+        expected = rig().guarded(**self.OPTIONS).train(BATCHES[:25]).state()
+        resumed = rig().guarded(**self.OPTIONS)
+        assert resumed.guard.restore_latest() == 20
+        assert resumed.train(BATCHES[20:25]).state() == expected
 
     def test_a_truncated_file_is_passed_over(self, caplog):
         Rig().guarded(**self.OPTIONS).train(BATCHES[:21])

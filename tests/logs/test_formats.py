@@ -141,3 +141,10 @@ def test_an_oversized_file_is_refused_unread():
 def test_published_logs_are_read(shared, name, column, rows, first_loss):
     curve = read_curve(shared / "logs" / name)
     assert (curve.columns.loss, len(curve.steps), curve.losses[0]) == (column, rows, first_loss)
+
+
+def test_a_folder_of_runs_is_refused_with_the_way_to_a_log(tmp_path):
+    (tmp_path / "version_0").mkdir()
+    (tmp_path / "version_0/metrics.csv").write_text("step,loss\n0,1\n")
+    with pytest.raises(UsageError, match=r"one level down is .*version_0/metrics\.csv"):
+        read_curve(tmp_path)

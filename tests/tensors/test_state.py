@@ -68,7 +68,7 @@ def test_buffers_come_back_when_written_replaced_resized_or_first_set():
         module.register_buffer(name, torch.ones(2))
     module.register_buffer("expanded", torch.ones(1).expand(2))
     module.register_buffer("unset", None)
-    saved = SavedBuffers([module])
+    saved = SavedBuffers(module)
     saved.save()
     module.written.fill_(math.nan)
     module.replaced = module.unset = torch.zeros(5)
@@ -81,7 +81,7 @@ def test_buffers_come_back_when_written_replaced_resized_or_first_set():
 def test_a_buffer_is_watched_from_the_moment_it_is_finite():
     module = nn.Module()
     module.register_buffer("low", torch.tensor(math.inf))
-    saved = SavedBuffers([module])
+    saved = SavedBuffers(module)
     verdicts = []
     for value in (math.inf, 3e38, 1.0, math.nan):
         saved.save()

@@ -45,6 +45,13 @@ _FORWARD = (
         signs.is_zero("other", "sum"),
         "The divisor is a sum or a count that came to zero, as for an empty mask. Clamp it from below.",
     ),
+    Mechanism(
+        _DIVIDE,
+        lambda f: f.value("other") == 0 and "other" in f.operands and f.operands["other"].dtype.startswith("int"),
+        "The divisor is a count of zero, as when every label of the batch is ignored. Drop such batches, or clamp "
+        "the count from below.",
+        "batch",
+    ),
     Mechanism(_DIVIDE, signs.is_zero("other"), "The divisor is zero. Add an epsilon to it, or clamp it from below."),
     Mechanism("reciprocal|rsqrt", signs.is_zero("self"), "This divides by zero. Add an epsilon to the argument."),
     Mechanism(

@@ -16,6 +16,7 @@ from surefoot._diagnosis.search import OutOfReplays, Search, Verdict, replay_lim
 from surefoot._diagnosis.trace import Trace
 from surefoot._records import Diagnosis
 from surefoot._tensors.layouts import local
+from surefoot._tensors.losses import require_loss_fn
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -68,8 +69,7 @@ def diagnose(
 def _check_arguments(model: object, loss_fn: object, optimizers: Sequence[object]) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if not callable(loss_fn):
-        raise TypeError(f"loss_fn must be a function of (model, batch), not {type(loss_fn).__name__}.")
+    require_loss_fn(loss_fn)
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one or more torch optimizers, not {type(optimizer).__name__}.")

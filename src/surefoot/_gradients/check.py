@@ -25,6 +25,7 @@ from surefoot._gradients.replica import LossFn, Problem, Replica, replicate
 from surefoot._gradients.report import Culprit, GradientReport, TensorCheck, Verdict
 from surefoot._gradients.search import Finding, check_direction, check_entries
 from surefoot._gradients.widths import Baseline, widest_replica
+from surefoot._tensors.losses import require_loss_fn
 
 logger = logging.getLogger("surefoot")
 
@@ -61,6 +62,7 @@ def check_gradients(
     """
     options = Options(method=method, step_size=step_size, only=only, verbose=verbose, error_on_failure=error_on_failure)
     model = _checkable(model)
+    require_loss_fn(loss_fn)
     with Meter() as meter, _uncompiled():
         report = _Check(Problem(model, batch, loss_fn, meter.count_pass), options, meter).run()
     if verbose:

@@ -18,6 +18,12 @@ class Watch(Generic[T]):
     def __init__(self, engine: Engine, iterable: Iterable[T]) -> None:
         self._engine, self._iterable = engine, iterable
 
+    def __getattr__(self, name: str) -> Any:
+        """Pass on the loader's own attributes, such as `dataset`, or a progress bar's `set_postfix`."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._iterable, name)
+
     def __iter__(self) -> Iterator[T]:
         engine, numbered, current = self._engine, isinstance(self._iterable, enumerate), None
         try:

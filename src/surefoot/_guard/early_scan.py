@@ -1,7 +1,7 @@
 """Reads gradients as a backward pass leaves them, for as long as that shows what the look before the update cannot.
 
 That is an infinity which clipping by value hides, the norm before clipping, and the micro-batch or rank at
-fault. A loop with none of those is spared the second read, and all but one of the hooks.
+fault. A loop with none of those is spared the second read and its hooks.
 """
 
 import math
@@ -15,7 +15,7 @@ from surefoot._guard.run import Run
 from surefoot._guard.window import Item, Window
 from surefoot._tensors.backward_end import BackwardEnd
 from surefoot._tensors.marks import write_counts
-from surefoot._tensors.scan import Total, all_tensors_finite, square_sum
+from surefoot._tensors.scan import Total, all_tensors_finite, read, square_sum
 
 # A loop must leave its gradients alone for this many steps before it is trusted to.
 _TRIAL_STEPS = 3
@@ -32,43 +32,47 @@ class EarlyScan:
         self._plain_steps = 0
         #: The gradients' write counts as the last scanned backward pass left them.
         self._writes: list[int] = []
-        #: While the scan rests, the one parameter whose hook tells that a backward pass has run.
-        self._sentinel: Tensor | None = None
+        #: The squared norm that the last update was given.
+        self._last_total = 0.0
         run.parallel.tap_gradients(self._reducing)
+
+    @property
+    def _resting(self) -> bool:
+        return not self._needed and self._plain_steps >= _TRIAL_STEPS
 
     def follow_parameters(self) -> None:
         """Watch the backward passes of the parameters that are trained now; a loop may freeze and add some."""
-        if self._run.parallel.sharded or (self._sentinel is not None and self._sentinel.requires_grad):
-            return
-        self._sentinel, self._plain_steps = None, self._plain_steps % _TRIAL_STEPS
-        self._watch([p for p in self._run.parameters() if not is_lazy(p) and p.requires_grad])
+        if not (self._resting or self._run.parallel.sharded):
+            self._watch([p for p in self._run.parameters() if not is_lazy(p) and p.requires_grad])
 
-    def note_update(self, window: Window, gradients: list[Tensor], *, same_norm: bool) -> None:
+    def note_update(self, window: Window, gradients: list[Tensor], total: float, early_total: float) -> None:
         """Learn from a step that has reached its update whether the loop does anything to its gradients."""
         if self._needed or window.loose:
             return
-        if len(window.items) > 1 or not same_norm or write_counts(gradients) != self._writes:
+        self._last_total = total
+        if len(window.items) > 1 or window.updated or total != early_total or write_counts(gradients) != self._writes:
             self._wake()
-        elif self._sentinel is None:
+        elif not self._resting:
             self._plain_steps += 1
-            if self._plain_steps >= _TRIAL_STEPS and gradients:
-                self._sentinel = next(p for p in reversed(self._run.parameters()) if p.grad is not None)
-                self._watch([self._sentinel])
+            if self._resting:
+                self._watch([])
 
     def note_micro_batch(self, item: Item) -> None:
         """Catch up on an item that has ended without an update."""
         if unreduced := self._run.parallel.unreduced_gradients():
             item.gradients = [_own_total(unreduced)]
-        elif item.ran_backward and not item.gradients:
-            item.gradients = [_own_total(self._run.gradients())]
-            self._wake()
+        elif self._resting:
+            (total,) = read([_own_total(self._run.gradients())])
+            if total not in (0, self._last_total):  # neither cleared nor left over, so a backward pass has run
+                item.gradients = [total]
+                self._wake()
 
     def close(self) -> None:
         self._watch([])
         self._run.parallel.tap_gradients(None)
 
     def _wake(self) -> None:
-        self._needed, self._sentinel = True, None
+        self._needed = True
         self.follow_parameters()
 
     def _watch(self, parameters: list[Tensor]) -> None:
@@ -78,11 +82,9 @@ class EarlyScan:
 
     def _backward_ended(self) -> None:
         if window := self._current():
-            item = window.note_evidence()
-            item.ran_backward = True
-            if self._sentinel is None:
-                gradients = self._run.gradients()
-                item.gradients, self._writes = [_own_total(gradients)], write_counts(gradients)
+            gradients = self._run.gradients()
+            window.note_evidence().gradients = [_own_total(gradients)]
+            self._writes = write_counts(gradients)
 
     def _reducing(self, gradients: Tensor) -> None:
         if window := self._current():

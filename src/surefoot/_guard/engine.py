@@ -40,7 +40,7 @@ class Engine:
     def __init__(self, run: Run, options: Options) -> None:
         self.run, self._options = run, options
         self.verdicts = Verdicts(run, options)
-        self.reminders = Reminders(run.optimizers)
+        self.reminders = Reminders(run, options)
         self._undo = Undo(run)
         self._undo.mark(None)
 
@@ -78,8 +78,8 @@ class Engine:
             raise RuntimeError("this guard is closed, or a newer one has taken over its optimizer")
         if self._in_item or self._replay:
             self.abandon()
-        if self._window is None or self._window.loose:
-            self._window = None
+        self._judge_stray_values()
+        if self._window is None:
             self.verdicts.prepare_step()
         random_state = RandomState.capture()
         if self._window is None:
@@ -159,7 +159,7 @@ class Engine:
             return
         if self._replay:
             self._end_replay(together=False)
-        elif window.reached or self.run.reads_are_free():
+        elif window.reached or self.run.ranks.size == 1:
             self.end()
         self._in_item = False
         self.verdicts.rate.release()
@@ -174,6 +174,7 @@ class Engine:
             self._hooks.remove()
             self._early_scan.close()
             self.abandon()
+            self._judge_stray_values()
             self.reminders.check_optimizers()
 
     def state_dict(self) -> dict[str, Any]:
@@ -194,6 +195,8 @@ class Engine:
 
     def enter_update(self, optimizer: Optimizer) -> None:
         self.reminders.note_step(optimizer)
+        if self._open_window().loose:  # no driver has begun this step
+            self.verdicts.prepare_step()
         self._gate.prepare(optimizer)
         self.verdicts.rate.apply(optimizer)
 
@@ -216,6 +219,7 @@ class Engine:
         if window is None:
             return
         self._gate.check_update(window, optimizer)
+        self.reminders.note_update(window)
         fault = window.fault
         if fault:
             self.skipped = True
@@ -242,6 +246,20 @@ class Engine:
         self._gate.judge(window, self.verdicts.step, optimizer, overflow)
         self.skipped = window.fault is not None
 
+    def _judge_stray_values(self) -> None:
+        """Check what was observed between two steps, as part of the earlier one."""
+        window = self._window
+        if window is None or not window.loose:
+            return
+        self._window = None
+        if self.run.ranks.size > 1:
+            self.reminders.observed_too_late()
+            return
+        self._undo.mark(None)  # what the loop has done to the buffers meanwhile is its own business
+        self._gate.judge(window, self.verdicts.step)
+        if window.fault:
+            self.verdicts.conclude_late(window)
+
     def _end_micro_batch(self, window: Window) -> None:
         self._gate.note_micro_batch(window)
         nothing_accumulated = self.run.ranks.size == 1 and not window.gradients()
@@ -254,6 +272,11 @@ class Engine:
     def _prepare_replay(self, window: Window) -> bool:
         if (fault := window.fault) is None:
             return False
+        if not window.concluded:
+            self.reminders.note_fault(
+                window, in_a_row=self.verdicts.tally.in_a_row > 1, lr_scale=self.verdicts.rate.factor
+            )
+            self._gate.check_other_parameters(fault)
         self._put_back()
         return fault.replayable and not fault.damaged and self.verdicts.replays_used < self._options.replays
 

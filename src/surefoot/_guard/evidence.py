@@ -11,11 +11,10 @@ from surefoot._guard.early_scan import EarlyScan
 from surefoot._guard.run import Run
 from surefoot._guard.window import Window
 from surefoot._records import Reading
-from surefoot._tensors.buffers import SavedBuffers
 from surefoot._tensors.marks import loss_scale, write_counts
 from surefoot._tensors.scan import Total, add, as_total, square_sum
 
-# Optimizer state that only a safe update has touched is scanned this often, for damage in memory.
+# Optimizer state that only updates have touched is scanned this often, for damage in memory.
 _FULL_SCAN_STEPS = 100
 
 
@@ -35,16 +34,16 @@ class Evidence(NamedTuple):
 class Inspector:
     """Scans a run's tensors."""
 
-    def __init__(self, run: Run, buffers: SavedBuffers, early_scan: EarlyScan) -> None:
-        self._run, self._buffers, self._early_scan = run, buffers, early_scan
-        #: Each optimizer's write counts after its last safe update.
+    def __init__(self, run: Run, early_scan: EarlyScan) -> None:
+        self._run, self._early_scan = run, early_scan
+        #: Each optimizer's write counts after its last good update.
         self._vouched_for: dict[Optimizer, list[int]] = {}
 
     def before_update(self, window: Window, step: int, optimizer: Optimizer | None, overflow: bool) -> Evidence:
         """Look at a window before an optimizer steps or, given none, at its losses and buffers alone."""
         run = self._run
         losses, watched = _observed(window)
-        watched.append(self._buffers.suspicion())
+        watched.append(run.buffers.suspicion())
         unclipped = window.gradients()
         gradient: Total = 0.0
         weights: Total = 0.0
@@ -52,11 +51,17 @@ class Inspector:
         understood = half = wild = False
         if optimizer is not None:
             stepping = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-            understood, half = risk.is_understood(optimizer), risk.any_half(stepping)
+            state = state_tensors(optimizer)
+            # State that something else has written may be finite and still senseless, such as a negative variance.
+            vouched = self._vouched_for.get(optimizer) == write_counts(state)
+            understood, half = vouched and risk.is_understood(optimizer), risk.any_half(stepping)
             wild = risk.has_wild_settings(optimizer, half=half)
             gradients = [p.grad for p in stepping] if run.scaler or len(run.optimizers) == 1 else run.gradients()
             gradient = square_sum(gradients)
-            weights = square_sum(self._inputs(optimizer, stepping, step, understood))
+            if not vouched or step % _FULL_SCAN_STEPS == 0:
+                weights = square_sum([p for p in parameters_of(optimizer) if p.requires_grad] + state)
+            elif understood:  # otherwise its results are scanned instead
+                weights = square_sum([_rows_in_use(p, p) if p.grad.is_sparse else p for p in stepping])
             rates = [_total(group.get("lr") or 0.0) for group in optimizer.param_groups]
         # A fused optimizer is stepped whatever its scaler found, and is told the result.
         found_inf = _total(getattr(optimizer, "found_inf", overflow))
@@ -69,7 +74,7 @@ class Inspector:
         wild, half, unknown, saw_backward = map(bool, flags)
 
         if optimizer is not None and math.isfinite(gradient):
-            self._early_scan.note_update(window, gradients, same_norm=own == gradient or not saw_backward)
+            self._early_scan.note_update(window, gradients, gradient, own if saw_backward else gradient)
         if getattr(optimizer, "grad_scale", None) is not None:
             gradient /= scale * scale
         # Without an update, gradients count once the data has run out, unless a scaler has yet to judge them.
@@ -90,17 +95,8 @@ class Inspector:
         """
         return parameters_of(optimizer) if optimizer and self._run.scaler else self._run.parameters()
 
-    def _inputs(self, optimizer: Optimizer, stepping: list[Tensor], step: int, understood: bool) -> list[Tensor]:
-        if step % _FULL_SCAN_STEPS == 0:
-            return [p for p in parameters_of(optimizer) if p.requires_grad] + state_tensors(optimizer)
-        if not understood:
-            return []  # its results are scanned instead
-        if self._vouched_for.get(optimizer) == write_counts(state_tensors(optimizer)):
-            return [_rows_in_use(p, p) if p.grad.is_sparse else p for p in stepping]  # type: ignore[union-attr]
-        return _updated_tensors(optimizer, stepping)
-
     def vouch_for(self, optimizer: Optimizer) -> None:
-        """Note that a safe update has left the optimizer's state finite."""
+        """Note that an update has left the optimizer's state finite."""
         self._vouched_for[optimizer] = write_counts(state_tensors(optimizer))
 
     def after_update(self, optimizer: Optimizer) -> bool:

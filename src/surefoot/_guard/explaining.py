@@ -36,6 +36,7 @@ class Replay:
         self._found: Diagnosis | None = None
         #: Whether the repeat got as far as the fault had.
         self._complete = False
+        self._observes_metrics = False
 
     def repeat(self) -> Iterator[Any]:
         """Yield the faulty item with a trace running; for a loop that counts micro-batches, its whole window."""
@@ -56,22 +57,24 @@ class Replay:
         """Call `loss_fn(batch)` as often as it takes to confirm the samples, or once if ranks must keep in step."""
         run, culprit = self._run, self._batches[self._fault.item]
         assert culprit
-        if run.ranks.size > 1:
-            for batch in self.repeat():
-                with logged_failure():
-                    loss = loss_fn(batch)
-                    self.observe("loss", loss)
-                    loss.backward()
-                    self.finish_trace(complete=True)
-                self.finish_trace(complete=False)
-            return
-        culprit.random_state.restore()
-        with logged_failure():
-            optimizers = self._optimizers() or None
-            self._found = diagnose(run.model, culprit.recover(), lambda _, b: loss_fn(b), optimizer=optimizers)
-            self._complete = True
+        if run.ranks.size == 1:
+            culprit.random_state.restore()
+            with logged_failure():
+                optimizers = self._optimizers() or None
+                self._found = diagnose(run.model, culprit.recover(), lambda _, b: loss_fn(b), optimizer=optimizers)
+                self._complete = True
+            if self._found or not self._observes_metrics:  # `diagnose` knows only the loss
+                return
+        for batch in self.repeat():
+            with logged_failure():
+                loss = loss_fn(batch)
+                self.observe("loss", loss)
+                loss.backward()
+                self.finish_trace(complete=True)
+            self.finish_trace(complete=False)
 
     def observe(self, name: str, value: Any) -> None:
+        self._observes_metrics |= name != "loss"
         if self._trace:
             with logged_failure():
                 self._trace.observe(name, value)

@@ -13,16 +13,16 @@ from surefoot._guard.options import Options
 from surefoot._guard.run import Run
 from surefoot._guard.window import Fault, Item, Window
 from surefoot._records import Diagnosis
-from surefoot._tensors.buffers import SavedBuffers
-from surefoot._tensors.scan import add, is_finite, read, square_sum
+from surefoot._tensors.scan import add, has_nan, is_finite, read, square_sum
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import leaves
 
 _TABLE_ROWS = 20
 _BAD_BEFORE = (
     "It was so before this update. Check the initialisation, the checkpoint that was loaded, code that writes "
-    "to it, and the hardware. An infinity that is meant as a mask belongs in a buffer."
+    "to it, and the hardware."
 )
+_MASK = " An infinity that is meant as a mask belongs in a buffer."
 _BAD_AFTER = "Its gradient was finite. Check the learning rate and the optimizer's other settings."
 
 
@@ -39,8 +39,8 @@ class _Finding(NamedTuple):
 class Examiner:
     """Turns suspicion into a `Fault`, or clears it. All ranks call it together."""
 
-    def __init__(self, run: Run, options: Options, inspector: Inspector, buffers: SavedBuffers) -> None:
-        self._run, self._options, self._inspector, self._buffers = run, options, inspector, buffers
+    def __init__(self, run: Run, options: Options, inspector: Inspector) -> None:
+        self._run, self._options, self._inspector = run, options, inspector
 
     def before_update(self, window: Window, optimizer: Optimizer | None, evidence: Evidence) -> Fault | None:
         collapsed = evidence.overflow and evidence.scale <= self._options.min_scale
@@ -78,6 +78,7 @@ class Examiner:
 
     def _bad_state(self, window: Window, *, updated: bool) -> _Finding | None:
         bad = [entry for entry in self._state() if not is_finite(entry[2])]
+        bad += [(name, name, buffer) for name, buffer in self._run.buffers.damaged()]
         if not bad:
             return None
         name, label, tensor = bad[0]
@@ -85,7 +86,7 @@ class Examiner:
             phase="optimizer" if updated or label != name else "parameter",
             tensor=name,
             harm=f"{label} {'came out of the update with' if updated else 'already held'} {_counts(tensor)}",
-            hint=_BAD_AFTER if updated else _BAD_BEFORE,
+            hint=_BAD_AFTER if updated else _BAD_BEFORE + ("" if has_nan(tensor) else _MASK),
             cause=None if updated else "model",
             tensors=tuple(summarize(label, tensor) for _, label, tensor in bad[:_TABLE_ROWS]),
         )
@@ -104,7 +105,7 @@ class Examiner:
                         yield names[id(parameter)], f"the optimizer's {key} for {names[id(parameter)]}", value
 
     def _bad_forward(self, window: Window) -> _Finding | None:
-        spoilt = self._buffers.spoilt()
+        spoilt = self._run.buffers.spoilt()
         for index, item in enumerate(window.items):
             if harm := _bad_value(item):
                 return _Finding(Diagnosis(harm=harm), index)

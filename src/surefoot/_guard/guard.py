@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from surefoot._guard.drivers import SizedWatch, Watch, guarded_step
 from surefoot._guard.engine import Engine
 from surefoot._guard.options import Folder, OnDivergence, OnFault, Options
-from surefoot._guard.run import Models, Run
+from surefoot._guard.run import Run
 from surefoot._incidents import Incident
+from surefoot._tensors.losses import require_loss_fn
+from surefoot._tensors.unwrapped import Models
 
 T = TypeVar("T")
 
@@ -137,13 +139,14 @@ class Guard:
         `loss_fn(model, batch)` returns the loss. After a fault it is called again, as often as it takes to
         confirm the samples. A `ReduceLROnPlateau` is left for the caller to step.
         """
+        require_loss_fn(loss_fn)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above 0, not {max_grad_norm!r}")
         return guarded_step(self._engine, batch, loss_fn, max_grad_norm)
 
     def reset_detector(self) -> None:
         """Forget what a normal loss is. Call it on every rank when the data or the objective changes."""
-        self._engine.verdicts.detector.reset()
+        self._engine.verdicts.reset_detector()
 
     def restore_latest(self) -> int | None:
         """Carry on a killed run from the newest snapshot in `snapshot_directory`, the guard's state included.
@@ -170,8 +173,10 @@ class Guard:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, exception_type: object, *details: object) -> None:
         self.close()
+        if exception_type is None:  # a stop cannot be raised from a loop that was left by `break`
+            self._engine.verdicts.raise_if_stopped()
 
     def __repr__(self) -> str:
         counts = self.counts

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot._guard.evidence import parameters_of
 from surefoot._guard.run import Run
 
 
 class Listener(Protocol):
+    skipped: bool
+
     def imply_loss(self, loss: Any) -> None: ...
     def enter_update(self, optimizer: Optimizer) -> None: ...
     def judge_update(self, optimizer: Optimizer, overflow: bool = False) -> bool: ...
@@ -71,6 +74,8 @@ class Hooks:
         return scale(outputs)
 
     def _step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._listener.skipped and all(parameter.grad is None for parameter in parameters_of(optimizer)):
+            return None  # a fault at an earlier optimizer has cleared its gradients, which a scaler refuses
         self._stepped = False
         result = step(optimizer, *args, **kwargs)
         if not self._stepped and optimizer in self._run.optimizers:

@@ -73,17 +73,18 @@ class RateLimiter:
     def warm_up_again(self) -> None:
         self._limits.warming = 0
 
-    def lower(self, before: list[float], since: list[float], *, blame_rate: bool) -> str:
+    def lower(self, before: list[float], peak: float, *, blame_rate: bool) -> str:
         """Halve the rate, cap it where that is not enough, and return what was done.
 
-        `before` is the `median_and_highest` rate before the trouble first struck, and `since` that since it returned.
+        `before` is the `median_and_highest` rate before the trouble first struck, and `peak` the highest since it
+        returned.
         """
         limits = self._limits
         limits.scale *= _LOWERING
         limits.ceiling *= _LOWERING
-        if before and since:
+        if before:
             usual, highest = before
-            if highest > _JUMP * usual or since[1] > _JUMP * highest:
+            if highest > _JUMP * usual or peak > _JUMP * highest:
                 limits.ceiling, limits.keeps_shape = min(limits.ceiling, usual), False
             elif blame_rate and limits.ceiling == math.inf:  # a rising schedule would soon be back where it failed
                 limits.ceiling, limits.keeps_shape = _LOWERING * highest, True

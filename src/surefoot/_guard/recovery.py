@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch.nn.parameter import is_lazy
 
@@ -15,6 +15,7 @@ from surefoot._guard.rate import RateLimiter, median_and_highest
 from surefoot._guard.run import Run
 from surefoot._guard.shelves import DiskShelf, MemoryShelf, Shelf
 from surefoot._records import Reading
+from surefoot._tensors.randomness import RandomState
 from surefoot._tensors.scan import all_tensors_finite
 
 logger = logging.getLogger("surefoot")
@@ -28,6 +29,10 @@ _MARGIN_STEPS = 10
 _CALM_INTERVALS = 5
 # A loss that is high from the first step after a rollback points to a run of bad data, which is waited out this long.
 _BAD_DATA_STEPS = 200
+# Where a divergence is not rolled back, it puts off a snapshot for no more than this many intervals.
+_PATIENCE_INTERVALS = 2
+
+Trouble = Literal["divergence", "damage", "skips"]
 
 
 class Outcome(NamedTuple):
@@ -43,11 +48,13 @@ class _Episode:
     """One bout of trouble and its rollbacks. The fields are stored in checkpoints."""
 
     tries: int = 0
-    #: The steps of its first and its latest rollback, and of the snapshot that the latest went back to.
-    first_step: int = 0
+    first_onset: int = 0
+    #: The steps of the last rollback that followed healthy steps, of the latest, and of the latest's snapshot.
+    burst_step: int = 0
     latest_step: int = 0
     restored_step: int = 0
     over_at: int = 0
+    #: The median and the highest rate before the first onset.
     rates_before: list[float] = field(default_factory=list)
 
 
@@ -60,6 +67,8 @@ class Recovery:
         self._shelf: Shelf = MemoryShelf() if folder is None else DiskShelf(folder, run)
         self._episode = _Episode()
         self._due = 0
+        #: The step at which the detector was last reset, which going back to an older snapshot must not undo.
+        self.reset_at = -1
         #: Whether what is on the shelf is known to be this run's.
         self._owns_shelf = False
         if not self._has_lazy_parameters() and (problem := self._over_budget(self._live_state())):
@@ -67,7 +76,11 @@ class Recovery:
 
     def snapshot_if_due(self, step: int, guard_state: Callable[[], dict[str, Any]]) -> None:
         """Take a snapshot of the state before `step`. `guard_state()` goes with it, for `restore_latest`."""
-        if step < self._due or self._detector.unsettled or self._has_lazy_parameters():
+        every = self._options.snapshot_every
+        if step < self._due or self._has_lazy_parameters():
+            return
+        patient = self._options.on_divergence == "rollback" or step < self._due + _PATIENCE_INTERVALS * every
+        if self._detector.unsettled and patient:
             return
         if not self._owns_shelf and any(self._run.ranks.gather(self._shelf.steps()).values()):
             raise ValueError(
@@ -75,7 +88,6 @@ class Recovery:
                 "call guard.restore_latest() or guard.load_state_dict(); otherwise empty it or name another."
             )
         self._owns_shelf = True
-        every = self._options.snapshot_every
         self._due = (step // every + 1) * every
         state = self._live_state() | {"step": step}
         if problem := self._over_budget(state):
@@ -84,45 +96,63 @@ class Recovery:
         if isinstance(self._shelf, DiskShelf):
             state["guard"] = guard_state()
         room = min(self._options.max_snapshot_bytes // snapshot.bytes_per_rank(state), _MAX_SNAPSHOTS)
+        if room == 1 and not self._is_sound():  # it would take the place of the only good one
+            return
         held = self._shelf.steps()
         kept = thin([*(earlier for earlier in held if earlier < step), step], room, every)
         self._shelf.put(step, state, evict=[earlier for earlier in held if earlier not in kept])
 
-    def roll_back(self, step: int, onset: int, readings: Sequence[Reading], *, diverged: bool) -> Outcome:
+    def roll_back(self, step: int, onset: int, readings: Sequence[Reading], trouble: Trouble) -> Outcome:
         """Go back to before `onset`: further than last time, and at a lower rate, if the trouble has returned."""
         if step >= self._episode.over_at:
             before = median_and_highest(reading for reading in readings if reading.step < onset)
-            self._episode = _Episode(first_step=step, rates_before=before)
+            self._episode = _Episode(first_onset=onset, rates_before=before)
         episode = self._episode
-        unbroken = diverged and episode.tries > 0 and onset <= episode.latest_step
-        waiting = unbroken and step - episode.first_step <= _BAD_DATA_STEPS
+        # Whether no step since the last rollback has looked normal.
+        unbroken = episode.tries > 0 and trouble != "damage" and onset <= episode.latest_step + (trouble == "skips")
+        if unbroken:
+            onset = max(onset, episode.latest_step)
+        else:
+            episode.burst_step = step
+        waiting = unbroken and trouble == "divergence" and step - episode.burst_step <= _BAD_DATA_STEPS
         spent = episode.tries >= self._options.max_rollbacks and not waiting
         returned = episode.tries > 0 and not (waiting or spent)
-        if unbroken:
-            onset = episode.latest_step
+
         latest = onset - _MARGIN_STEPS
         if waiting or returned:
             latest = min(latest, episode.restored_step - returned)
+        random_state = RandomState.capture()
         state = self._restore_one_of(_by_preference(self._common_steps(), latest, onset))
         if state is None:
             return Outcome(onset, None, False, "There is no good snapshot from before it to go back to.")
         restored: int = state["step"]
         self._shelf.drop([later for later in self._shelf.steps() if later > restored])
+        if restored <= self.reset_at:
+            self._detector.reset()
         sentence = f"The state from before step {restored} is restored."
         if spent:
             sentence = f"{episode.tries} rollbacks did not cure it (max_rollbacks). {sentence}"
             return Outcome(onset, restored, False, sentence)
+
+        if episode.tries:
+            random_state.restore()  # a loop that samples its batches would otherwise meet the same ones yet again
         if waiting:
             sentence += " The loss has been high on every batch since the last rollback, so the data may be bad."
-        elif returned:
-            since = median_and_highest(reading for reading in readings if reading.step >= onset)
-            sentence += f" {self._rate.lower(episode.rates_before, since, blame_rate=diverged and not unbroken)}"
+        elif returned and not (unbroken and trouble == "skips"):  # with no update, the rate was not at fault
+            blame_rate = trouble == "divergence" and not unbroken
+            sentence += f" {self._lower_rate(step, onset, readings, blame_rate=blame_rate)}"
         self._rate.warm_up_again()
         episode.tries += not waiting
         episode.latest_step, episode.restored_step = step, restored
         episode.over_at = step + (step - restored) + _CALM_INTERVALS * self._options.snapshot_every
         self._due = max(self._due, step + self._options.rewarm_steps)
         return Outcome(onset, restored, True, sentence)
+
+    def _lower_rate(self, step: int, onset: int, readings: Sequence[Reading], *, blame_rate: bool) -> str:
+        peak = max((reading.lr for reading in readings if reading.step >= onset and reading.lr), default=0.0)
+        # A warm-up from the start of the run could have raised the rate this much since, and that is no jump.
+        warm_up = (step + 1) / (self._episode.first_onset + 1)
+        return self._rate.lower(self._episode.rates_before, peak / warm_up, blame_rate=blame_rate)
 
     def restore_latest(self) -> dict[str, Any] | None:
         """Restore the newest good snapshot on disk, and return the guard's state that went with it."""
@@ -144,12 +174,16 @@ class Recovery:
             if not self._owns_shelf and any(problems := run.ranks.gather(snapshot.mismatch(run, state)).values()):
                 raise ValueError(f"the snapshot of step {step} is of another run: {next(filter(None, problems))}")
             snapshot.restore(run, self._detector, state)
-            # Damage in memory can be older than the step that found it.
-            tensors = [parameter for parameter in run.parameters() if parameter.requires_grad]
-            tensors += [tensor for optimizer in run.optimizers for tensor in state_tensors(optimizer)]
-            if all(run.ranks.gather(all_tensors_finite(tensors)).values()):
+            if self._is_sound():  # damage in memory can be older than the step that found it
                 return state
         return None
+
+    def _is_sound(self) -> bool:
+        run = self._run
+        tensors = [parameter for parameter in run.parameters() if parameter.requires_grad]
+        tensors += [tensor for optimizer in run.optimizers for tensor in state_tensors(optimizer)]
+        run.buffers.save()
+        return all(run.ranks.gather(all_tensors_finite(tensors) and not run.buffers.damaged()).values())
 
     def _common_steps(self) -> list[int]:
         return sorted(set.intersection(*map(set, self._run.ranks.gather(self._shelf.steps()).values())))
@@ -170,13 +204,14 @@ class Recovery:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"due": self._due, "episode": asdict(self._episode)}
+        return {"due": self._due, "reset_at": self.reset_at, "episode": asdict(self._episode)}
 
     def load_state_dict(self, state: dict[str, Any] | None, step: int) -> None:
         """Carry on at `step`. Snapshots on disk from before it are this run's; those in memory may not be."""
         if isinstance(self._shelf, MemoryShelf):
             self._shelf.drop(self._shelf.steps())
         self._owns_shelf = True
+        self.reset_at = state["reset_at"] if state else -1
         self._episode = _Episode(**state["episode"]) if state else _Episode()
         self._due = state["due"] if state and any(held <= step for held in self._shelf.steps()) else step
 

@@ -1,17 +1,16 @@
 """The parts of a training run that the guard looks after, checked and unwrapped."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot._tensors.buffers import SavedBuffers
 from surefoot._tensors.parallel import DataParallel, unsupported_set_up
 from surefoot._tensors.ranks import Ranks
-
-Models = nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module]
+from surefoot._tensors.unwrapped import Models, as_module
 
 
 class Run:
@@ -22,7 +21,7 @@ class Run:
         _refuse_unsupported([model, *given])
         #: The model as it was passed, which is what a loss function expects.
         self.given_model = model
-        self.model = _as_module(model)
+        self.model = as_module(model)
         _refuse_unsupported(list(self.model.modules()))
         self.optimizers = [_innermost(optimizer) for optimizer in given]
         if not given or len(set(map(id, self.optimizers))) < len(given):
@@ -33,6 +32,7 @@ class Run:
         #: Accelerate counts micro-batches itself, so repeating only one would shift its windows for good.
         self.counts_micro_batches = any(hasattr(optimizer, "gradient_state") for optimizer in given)
 
+        self.buffers = SavedBuffers(self.model)
         self.parallel = DataParallel(self.model)
         device = self.optimizers[0].param_groups[0]["params"][0].device
         self.ranks = Ranks(process_group or self.parallel.process_group, device)
@@ -96,15 +96,6 @@ def _as_list(value: Any) -> list[Any]:
     if isinstance(value, (list, tuple)):
         return list(value)
     return [] if value is None else [value]
-
-
-def _as_module(model: Models) -> nn.Module:
-    if isinstance(model, nn.Module):
-        return model
-    members = model.values() if isinstance(model, Mapping) else _as_list(model)
-    if not members or not all(isinstance(member, nn.Module) for member in members):
-        raise TypeError(f"model must be a torch.nn.Module, or a list or dict of them, not {type(model).__name__}")
-    return nn.ModuleDict(model) if isinstance(model, Mapping) else nn.ModuleList(model)
 
 
 def _innermost(optimizer: Any) -> Optimizer:

@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from surefoot._guard.copies import copy_tree
@@ -15,7 +16,7 @@ from surefoot._guard.run import Run
 from surefoot._guard.snapshot import State
 from surefoot._tensors import shard_files
 from surefoot._tensors.layouts import local
-from surefoot._tensors.trees import map_tensors
+from surefoot._tensors.trees import map_leaves
 
 logger = logging.getLogger("surefoot")
 
@@ -80,7 +81,7 @@ class DiskShelf:
         partial = self.directory / f"partial{self._suffix}"  # one name, so what a kill leaves is overwritten
         try:
             with partial.open("wb") as file:
-                torch.save({"version": _VERSION, **map_tensors(lambda t: local(t).detach(), state)}, file)
+                torch.save({"version": _VERSION, **map_leaves(_storable, state)}, file)
                 file.flush()
                 os.fsync(file.fileno())
             # A scheduler may keep objects that only running code could load. Better to learn that now.
@@ -116,3 +117,9 @@ class DiskShelf:
 
     def _shards(self, step: int) -> Path:
         return self.directory / f"step-{step:09d}-shards"
+
+
+def _storable(leaf: Any) -> Any:
+    if isinstance(leaf, np.generic):  # as from a schedule that uses np.cos; `weights_only` refuses these
+        return leaf.item()
+    return local(leaf).detach() if isinstance(leaf, torch.Tensor) else leaf

@@ -6,7 +6,6 @@ from torch.optim import Optimizer
 
 from surefoot._guard.copies import SavedUpdate, group_settings, restore_group_settings, restore_schedulers
 from surefoot._guard.run import Run
-from surefoot._tensors.buffers import SavedBuffers
 from surefoot._tensors.randomness import RandomState
 from surefoot._tensors.trees import clone_tree
 
@@ -16,7 +15,6 @@ class Undo:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self.buffers = SavedBuffers([run.model])
         self._updates: dict[Optimizer, SavedUpdate] = {}
         self._random_state: RandomState | None = None
         self._schedulers: list[dict[str, Any]] = []
@@ -26,7 +24,7 @@ class Undo:
     def mark(self, random_state: RandomState | None) -> None:
         """Make this the point to return to."""
         self.forget_updates()
-        self.buffers.save()
+        self._run.buffers.save()
         self._random_state, self._scaler = random_state, None
         if self._run.schedulers:
             self._schedulers = [clone_tree(scheduler.state_dict()) for scheduler in self._run.schedulers]
@@ -52,13 +50,13 @@ class Undo:
         self.hold_scaler()
         for update in reversed(self._updates.values()):
             update.restore()
-        self.buffers.restore()
+        self._run.buffers.restore()
 
     def restore_spoilt(self) -> None:
         """Put back what is needed when it is not known where the step began, so that the copy may be stale."""
         for update in self._updates.values():
             update.restore()
-        self.buffers.restore(spoilt_only=True)
+        self._run.buffers.restore(spoilt_only=True)
         self._run.drop_gradients()
 
     def restore_all(self, *, generators: bool) -> None:

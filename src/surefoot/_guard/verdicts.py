@@ -10,7 +10,7 @@ from surefoot._guard.journal import Journal, headline
 from surefoot._guard.options import Options
 from surefoot._guard.policy import Tally, decide_fault
 from surefoot._guard.rate import RateLimiter
-from surefoot._guard.recovery import Recovery
+from surefoot._guard.recovery import Recovery, Trouble
 from surefoot._guard.run import Run
 from surefoot._guard.window import Fault, Item, Window
 from surefoot._incidents import Incident, Scene
@@ -57,7 +57,21 @@ class Verdicts:
             self._faulty(window.fault, self._scene(window.items[window.fault.item]), together)
         elif window.updated and window.reading:
             self._healthy(window.reading)
+        elif not window.reached and window.reading and window.reading.loss is not None:
+            self.tally.in_a_row = 0
         self.journal.counts["steps"] += 1
+
+    def conclude_late(self, window: Window) -> None:
+        """Act on a fault in values that were observed after their step was over."""
+        assert window.fault
+        window.fault.applied, window.reading = self.step > 0, None
+        self.journal.counts["steps"] = max(self.step - 1, 0)
+        self.conclude(window, together=True)
+
+    def reset_detector(self) -> None:
+        self.detector.reset()
+        if self.recovery:
+            self.recovery.reset_at = self.step
 
     def _healthy(self, reading: Reading) -> None:
         self.tally.in_a_row = 0
@@ -88,7 +102,8 @@ class Verdicts:
         elif action == "rollback":
             streak = step - self.tally.in_a_row + 1
             in_a_row = fault.damaged or self.tally.in_a_row > self._options.max_consecutive_skips
-            restored = self._roll_back(incident, onset=streak if in_a_row else self.tally.recent[0])
+            onset = streak if in_a_row else self.tally.recent[0]
+            restored = self._roll_back(incident, onset, "damage" if fault.damaged else "skips")
             outcome = f"{restored} {outcome}" if incident.restored_step is None else restored
         harm = fault.diagnosis.harm
         if self._run.ranks.size > 1:
@@ -104,17 +119,16 @@ class Verdicts:
             assert policy != "ignore"
             incident.kind, incident.action = "divergence", policy
             if policy == "rollback":
-                outcome = self._roll_back(incident, onset=event.onset)
+                outcome = self._roll_back(incident, event.onset, "divergence")
             elif policy == "warn":
                 outcome = 'Training goes on; on_divergence="rollback" would go back and try again.'
             harm = f"the loss has diverged since step {incident.onset}, from {event.baseline:.4g} to {event.loss:.4g}"
         incident.message = headline(incident.step, incident.action, harm, outcome)
         self._record(incident)
 
-    def _roll_back(self, incident: Incident, onset: int) -> str:
+    def _roll_back(self, incident: Incident, onset: int, trouble: Trouble) -> str:
         assert self.recovery
-        diverged = incident.kind == "divergence"
-        outcome = self.recovery.roll_back(incident.step, onset, self.journal.readings, diverged=diverged)
+        outcome = self.recovery.roll_back(incident.step, onset, self.journal.readings, trouble)
         incident.onset, incident.restored_step = outcome.onset, outcome.restored_step
         if not outcome.can_go_on:
             incident.action = "stop"

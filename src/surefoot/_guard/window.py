@@ -22,7 +22,6 @@ class Item:
     values: list[tuple[str, Total]] = field(default_factory=list)
     #: Losses that a closure returned or a scaler scaled, which stand in where none is observed.
     implied_losses: list[Total] = field(default_factory=list)
-    ran_backward: bool = False
     #: The squared norm of this rank's own gradients before clipping, in parts, if `EarlyScan` has read them.
     gradients: list[Total] = field(default_factory=list)
     #: Not finite if a buffer may have been spoilt by the end of this item.

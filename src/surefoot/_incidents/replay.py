@@ -75,7 +75,10 @@ def _replayable_folder(incident: Incident, *, needs_batch: bool) -> Path:
     elif folder is None or not folder.exists():
         reason = "it was not saved, or its folder has been deleted"
     elif not (folder / SETUP).exists():
-        reason = f"{folder} has no {SETUP}. The state from before the step was lost, or did not fit"
+        reason = (
+            f"{folder} has no {SETUP}. The step did not run under guard.watch or guard.step, "
+            "or the state from before it was lost or did not fit"
+        )
     elif needs_batch and not (folder / BATCH).exists():
         reason = (
             f"{folder} has no {BATCH}. The batch was not seen, did not fit, or save_batch was False. "

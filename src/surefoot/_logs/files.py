@@ -32,7 +32,9 @@ def _files(path: Path) -> list[Path]:
     for pattern in _IN_FOLDER:
         if found := sorted(path.glob(pattern)):  # event files are named by their time of creation
             return found
-    raise UsageError("this folder holds no trainer_state.json, metrics.csv or TensorBoard event file.")
+    below = [found for pattern in _IN_FOLDER for found in path.glob(f"*/{pattern}")]
+    advice = f" The newest one level down is {max(below, key=lambda found: found.stat().st_mtime)}." if below else ""
+    raise UsageError(f"this folder holds no trainer_state.json, metrics.csv or TensorBoard event file.{advice}")
 
 
 def _read(paths: list[Path], asked: Choice) -> Columns:

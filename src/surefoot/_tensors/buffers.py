@@ -1,14 +1,13 @@
 """A copy of a model's buffers, from which a forward pass can be undone."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from surefoot._tensors.layouts import local, real_values
-from surefoot._tensors.scan import Total, add, as_total, is_finite, square_sum
+from surefoot._tensors.scan import Total, add, as_total, has_nan, is_finite, square_sum
 from surefoot._tensors.trees import join
 
 
@@ -18,17 +17,20 @@ class _Slot(NamedTuple):
     name: str
     buffer: Tensor
 
+    @property
+    def full_name(self) -> str:
+        return join(self.path, self.name)
+
 
 class SavedBuffers:
-    """Copies the buffers of some modules and puts them back, also where one was replaced or resized.
+    """Copies a model's buffers and puts them back, also where one was replaced or resized.
 
     Every buffer is copied each time, because BatchNorm writes its statistics without marking them changed.
     """
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._owners = [
-            (path, child._buffers) for module in modules for path, child in module.named_modules() if child._buffers
-        ]
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._find_owners()
         self._slots: list[_Slot] = []
         self._copies: list[Tensor] = []
         self._unset: list[tuple[dict[str, Tensor | None], str]] = []
@@ -36,17 +38,36 @@ class SavedBuffers:
         self._groups: list[list[int]] = []
         self._signature: list[object] = []
         self._suspect: set[int] | None = None
+        #: By name, whether a buffer held NaN when it was first seen, so that it may.
+        self._born_with_nan: dict[str, bool] = {}
+        self._lazy: list[str] = []
+
+    def _find_owners(self) -> None:
+        modules = list(self._model.named_modules())
+        self._owners = [(path, module._buffers) for path, module in modules if module._buffers]
+        self._child_tables = [module._modules for _, module in modules if module._modules]
+        self._buffer_tables = [module._buffers for _, module in modules]
+        self._structure = self._read_structure()
+
+    def _read_structure(self) -> list[object]:
+        """Return what changes when a module or a buffer is added, at a tenth of the cost of a walk."""
+        children = [child for table in self._child_tables for child in table.values()]
+        return [sum(map(len, self._buffer_tables)), *map(id, children)]
 
     def save(self) -> None:
         """Copy the buffers as they are now, reusing the last copy's memory. Does not sync."""
-        if not self._owners:
+        if self._read_structure() != self._structure:
+            self._find_owners()
+        if not (self._owners or self._slots):
             return
-        self._slots, self._unset = [], []
+        self._slots, self._unset, self._lazy = [], [], []
         for path, owner in self._owners:
             for name, buffer in owner.items():
                 if buffer is None:
                     self._unset.append((owner, name))
-                elif not nn.parameter.is_lazy(buffer):
+                elif nn.parameter.is_lazy(buffer):
+                    self._lazy.append(path)
+                else:
                     self._slots.append(_Slot(path, owner, name, buffer))
         live = [local(slot.buffer) for slot in self._slots]
         signature: list[object] = [(t.shape, t.dtype, t.device, t.layout) for t in live]
@@ -72,8 +93,11 @@ class SavedBuffers:
         spoilt = dict(self.spoilt()) if spoilt_only else None
         for owner, name in self._unset if spoilt is None else ():
             owner[name] = None
+        for module in map(self._model.get_submodule, self._lazy):
+            if hasattr(module, "reset_running_stats"):  # a lazy norm layer had no statistics to copy
+                module.reset_running_stats()  # type: ignore[operator]
         for slot, saved in zip(self._slots, self._copies, strict=True):
-            if spoilt is None or join(slot.path, slot.name) in spoilt:
+            if spoilt is None or slot.full_name in spoilt:
                 slot.owner[slot.name] = slot.buffer
                 overwrite(slot.buffer, saved)
 
@@ -86,23 +110,41 @@ class SavedBuffers:
         if not self._slots:
             return 0.0
         if self._suspect is None:
-            self._suspect = _suspects(self._copies)
+            self._suspect = self._find_suspects()
         usual: list[Tensor] = []
-        totals: list[Total] = []
+        pairs: dict[torch.device, list[Tensor]] = {}
         for index, slot in enumerate(self._slots):
             if (buffer := slot.owner.get(slot.name)) is None:
                 continue
             if index not in self._suspect:
                 usual.append(buffer)
             elif buffer.numel():
-                totals.append(_infinite_if_spoilt(self._copies[index], buffer))
-        return add([square_sum(usual), *totals])
+                pairs.setdefault(buffer.device, []).extend(map(real_values, (self._copies[index], buffer)))
+        return add([square_sum(usual), *map(_infinite_if_spoilt, pairs.values())])
+
+    def _find_suspects(self) -> set[int]:
+        suspects = set()
+        all_usual = math.isfinite(square_sum(self._copies))
+        for index, (slot, saved) in enumerate(zip(self._slots, self._copies, strict=True)):
+            suspect = not (all_usual or math.isfinite(square_sum([saved])))
+            nan = suspect and has_nan(saved)
+            if (self._born_with_nan.setdefault(slot.full_name, nan) or not nan) and suspect:
+                suspects.add(index)
+        return suspects
+
+    def damaged(self) -> list[tuple[str, Tensor]]:
+        """Return the buffers that had gained a NaN before `save`. An infinity may have been set on purpose."""
+        return [
+            (slot.full_name, saved)
+            for slot, saved in zip(self._slots, self._copies, strict=True)
+            if self._born_with_nan.get(slot.full_name) is False and has_nan(saved)
+        ]
 
     def spoilt(self) -> list[tuple[str, Tensor]]:
         """Return the buffers that were finite when saved and no longer are."""
         self._suspect = None
         return [
-            (join(slot.path, slot.name), buffer)
+            (slot.full_name, buffer)
             for slot, saved in zip(self._slots, self._copies, strict=True)
             if (buffer := slot.owner.get(slot.name)) is not None and not is_finite(buffer) and is_finite(saved)
         ]
@@ -118,12 +160,7 @@ def overwrite(tensor: Tensor, saved: Tensor) -> None:
             target.data.copy_(saved)
 
 
-def _suspects(tensors: list[Tensor]) -> set[int]:
-    if math.isfinite(square_sum(tensors)):
-        return set()
-    return {index for index, tensor in enumerate(tensors) if not math.isfinite(square_sum([tensor]))}
-
-
-def _infinite_if_spoilt(before: Tensor, after: Tensor) -> Total:
-    was, now = (torch.stack(real_values(tensor).aminmax()).isfinite().all() for tensor in (before, after))
-    return as_total(torch.where(was & ~now, math.inf, 0.0))
+def _infinite_if_spoilt(pairs: list[Tensor]) -> Total:
+    """Take buffers as they were and as they are, in turn, on one device."""
+    finite = torch.stack(torch._foreach_norm(pairs, math.inf)).isfinite()
+    return as_total(torch.where((finite[::2] & ~finite[1::2]).any(), math.inf, 0.0))

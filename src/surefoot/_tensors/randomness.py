@@ -18,9 +18,10 @@ _PYTHON_TWISTER = _Twister.from_address(id(_PYTHON_GENERATOR) + object.__basicsi
 
 
 class RandomState(NamedTuple):
-    """The generators of torch (the CPU's, and the current accelerator's once in use), Python and NumPy."""
+    """The generators of torch (the CPU's, and the accelerators' once in use), Python and NumPy."""
 
     cpu: torch.Tensor
+    #: A row per device, from the current one on, so that another process can restore it to its own.
     accelerator: torch.Tensor | None
     python: tuple[Any, ...]
     numpy: Any
@@ -29,7 +30,7 @@ class RandomState(NamedTuple):
     def capture(cls) -> Self:
         """Read the generators, without a device sync."""
         backend = _accelerator()
-        device_state = backend.get_rng_state() if backend else None
+        device_state = torch.stack([backend.get_rng_state(i) for i in _devices()]) if backend else None
         return cls(torch.get_rng_state(), device_state, _python_state(), _numpy_state())
 
     def restore(self) -> None:
@@ -37,7 +38,8 @@ class RandomState(NamedTuple):
         global _last_numpy
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None and (backend := _accelerator()):
-            backend.set_rng_state(self.accelerator)
+            for index, state in zip(_devices(), self.accelerator, strict=False):
+                backend.set_rng_state(state, index)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         _last_numpy = b"", None
@@ -93,6 +95,11 @@ def _numpy_state() -> Any:
         state = np.random.get_state(legacy=False)
         _last_numpy = raw, state
     return state
+
+
+def _devices() -> list[int]:
+    current, count = torch.accelerator.current_device_index(), torch.accelerator.device_count()
+    return [(current + offset) % count for offset in range(count)]
 
 
 def _accelerator() -> Any:

@@ -19,6 +19,8 @@ _SMALL_ELEMENTS = 4096
 _BUNDLE_TENSORS = 64
 # float16 sums overflow at 65504, so long tensors are summed in rows.
 _HALF_ROW = 4096
+# Totals on a device are float32, in which a finite float64 must stay finite.
+_LARGEST_TOTAL = 1e38
 
 _flatten = torch._C._nn.flatten_dense_tensors
 
@@ -33,6 +35,11 @@ def is_finite(tensor: Tensor) -> bool:
     if math.isfinite(_rough_sum(values).item()):
         return True
     return math.isfinite(values.amax().item()) and math.isfinite(values.amin().item())
+
+
+def has_nan(tensor: Tensor) -> bool:
+    """Return whether a tensor holds NaN, which unlike an infinity is seldom there on purpose. Syncs its device."""
+    return not is_finite(tensor) and any(chunk.isnan().any() for chunk in chunks(real_values(tensor)))
 
 
 def _rough_sum(values: Tensor) -> Tensor:
@@ -128,7 +135,12 @@ def _batched_square_sums(tensors: list[Tensor]) -> list[Total]:
 
 def as_total(scalar: Tensor) -> Total:
     """Return a one-element tensor's value if reading it is free, and otherwise a copy of it."""
-    return scalar.item() if scalar.is_cpu else scalar.detach().reshape(()).to(torch.float32, copy=True)
+    if scalar.is_cpu:
+        return scalar.item()
+    value = scalar.detach().reshape(())
+    if value.dtype is torch.float64:
+        value = value.clamp(-_LARGEST_TOTAL, _LARGEST_TOTAL).where(value.isfinite(), value)
+    return value.to(torch.float32, copy=True)
 
 
 def add(totals: Sequence[Total]) -> Total:

@@ -1,7 +1,7 @@
 """The trainer's guard, which is attached to the model and the optimizer only while `fit` runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from surefoot._errors import TrainingDiverged
@@ -35,7 +35,7 @@ class Guarding:
             yield
             return
         options = {"scheduler": state.scheduler, "scaler": state.scaler, **self._options}
-        with Guard(state.model, state.optimizer, **options) as guard:
+        with closing(Guard(state.model, state.optimizer, **options)) as guard:
             if self._latest:
                 guard.load_state_dict(self._latest.state_dict())
             state.guard = self._latest = guard

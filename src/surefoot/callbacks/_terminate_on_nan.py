@@ -36,7 +36,7 @@ class TerminateOnNaN(Callback):
     def on_start(self, state: State) -> None:
         self.reason = self._saved_step = None
         if self._watches_loss and state.guard is None:  # a guard puts the buffers back itself
-            self._buffers = SavedBuffers([state.model])
+            self._buffers = SavedBuffers(state.model)
 
     def on_sample(self, state: State) -> None:
         if self._buffers is not None and state.step != self._saved_step:  # once for a whole window

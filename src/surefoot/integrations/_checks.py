@@ -7,6 +7,7 @@ from torch import nn
 
 from surefoot._gradients import PhaseChecks
 from surefoot._gradients.replica import LossFn
+from surefoot._tensors.losses import require_loss_fn
 from surefoot._tensors.trees import map_leaves
 
 
@@ -20,8 +21,8 @@ class BatchChecks(PhaseChecks):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.loss_fn is not None and not callable(self.loss_fn):
-            raise TypeError(f"loss_fn must be a function of the model and a batch, not {self.loss_fn!r}.")
+        if self.loss_fn is not None:
+            require_loss_fn(self.loss_fn)
 
     def _keep(self, mode: str, batch: Any) -> None:
         if mode in self.modes:

@@ -1,0 +1,11 @@
+"""Tells a `loss_fn(model, batch)` from what is mistaken for one."""
+
+from torch.nn.modules.loss import _Loss
+
+
+def require_loss_fn(loss_fn: object) -> None:
+    if not callable(loss_fn) or isinstance(loss_fn, _Loss):
+        raise TypeError(
+            f"loss_fn must be a function of (model, batch), not {type(loss_fn).__name__}. "
+            "For a criterion, pass lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
