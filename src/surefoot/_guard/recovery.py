@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from torch.nn.parameter import is_lazy
 
 from surefoot._detect import Detector
 from surefoot._guard import snapshot
+from surefoot._guard.episode import Episode, Trouble
 from surefoot._guard.evidence import state_tensors
 from surefoot._guard.options import Options
 from surefoot._guard.rate import RateLimiter, median_and_highest
@@ -23,16 +24,8 @@ logger = logging.getLogger("surefoot")
 _MAX_SNAPSHOTS = 6
 # The oldest snapshot goes once the next is this many intervals old.
 _REACH_INTERVALS = 16
-# The cause of trouble comes a little before its first sign.
-_MARGIN_STEPS = 10
-# Trouble is over when the run has gone this many intervals past the point where it struck.
-_CALM_INTERVALS = 5
-# A loss that is high from the first step after a rollback points to a run of bad data, which is waited out this long.
-_BAD_DATA_STEPS = 200
 # Where a divergence is not rolled back, it puts off a snapshot for no more than this many intervals.
 _PATIENCE_INTERVALS = 2
-
-Trouble = Literal["divergence", "damage", "skips"]
 
 
 class Outcome(NamedTuple):
@@ -43,21 +36,6 @@ class Outcome(NamedTuple):
     sentence: str
 
 
-@dataclass
-class _Episode:
-    """One bout of trouble and its rollbacks. The fields are stored in checkpoints."""
-
-    tries: int = 0
-    first_onset: int = 0
-    #: The steps of the last rollback that followed healthy steps, of the latest, and of the latest's snapshot.
-    burst_step: int = 0
-    latest_step: int = 0
-    restored_step: int = 0
-    over_at: int = 0
-    #: The median and the highest rate before the first onset.
-    rates_before: list[float] = field(default_factory=list)
-
-
 class Recovery:
     """Keeps snapshots and rolls back. All ranks call each method together."""
 
@@ -65,7 +43,7 @@ class Recovery:
         self._run, self._options, self._detector, self._rate = run, options, detector, rate
         folder = options.snapshot_directory
         self._shelf: Shelf = MemoryShelf() if folder is None else DiskShelf(folder, run)
-        self._episode = _Episode()
+        self._episode = Episode()
         self._due = 0
         #: The step at which the detector was last reset, which going back to an older snapshot must not undo.
         self.reset_at = -1
@@ -106,47 +84,32 @@ class Recovery:
         """Go back to before `onset`: further than last time, and at a lower rate, if the trouble has returned."""
         if step >= self._episode.over_at:
             before = median_and_highest(reading for reading in readings if reading.step < onset)
-            self._episode = _Episode(first_onset=onset, rates_before=before)
-        episode = self._episode
-        # Whether no step since the last rollback has looked normal.
-        unbroken = episode.tries > 0 and trouble != "damage" and onset <= episode.latest_step + (trouble == "skips")
-        if unbroken:
-            onset = max(onset, episode.latest_step)
-        else:
-            episode.burst_step = step
-        waiting = unbroken and trouble == "divergence" and step - episode.burst_step <= _BAD_DATA_STEPS
-        spent = episode.tries >= self._options.max_rollbacks and not waiting
-        returned = episode.tries > 0 and not (waiting or spent)
-
-        latest = onset - _MARGIN_STEPS
-        if waiting or returned:
-            latest = min(latest, episode.restored_step - returned)
+            self._episode = Episode(first_onset=onset, rates_before=before)
+        plan = self._episode.plan(step, onset, trouble, self._options.max_rollbacks)
         random_state = RandomState.capture()
-        state = self._restore_one_of(_by_preference(self._common_steps(), latest, onset))
+        state = self._restore_one_of(_by_preference(self._common_steps(), plan.latest, plan.onset))
         if state is None:
-            return Outcome(onset, None, False, "There is no good snapshot from before it to go back to.")
+            return Outcome(plan.onset, None, False, "There is no good snapshot from before it to go back to.")
         restored: int = state["step"]
         self._shelf.drop([later for later in self._shelf.steps() if later > restored])
         if restored <= self.reset_at:
             self._detector.reset()
         sentence = f"The state from before step {restored} is restored."
-        if spent:
-            sentence = f"{episode.tries} rollbacks did not cure it (max_rollbacks). {sentence}"
-            return Outcome(onset, restored, False, sentence)
+        if plan.move == "stop":
+            sentence = f"{self._episode.tries} rollbacks did not cure it (max_rollbacks). {sentence}"
+            return Outcome(plan.onset, restored, False, sentence)
 
-        if episode.tries:
+        if plan.move != "first":
             random_state.restore()  # a loop that samples its batches would otherwise meet the same ones yet again
-        if waiting:
+        if plan.move == "wait":
             sentence += " The loss has been high on every batch since the last rollback, so the data may be bad."
-        elif returned and not (unbroken and trouble == "skips"):  # with no update, the rate was not at fault
-            blame_rate = trouble == "divergence" and not unbroken
-            sentence += f" {self._lower_rate(step, onset, readings, blame_rate=blame_rate)}"
+        elif plan.move == "go further" and not (plan.unbroken and trouble == "skips"):  # those made no update
+            blame_rate = trouble == "divergence" and not plan.unbroken
+            sentence += f" {self._lower_rate(step, plan.onset, readings, blame_rate=blame_rate)}"
         self._rate.warm_up_again()
-        episode.tries += not waiting
-        episode.latest_step, episode.restored_step = step, restored
-        episode.over_at = step + (step - restored) + _CALM_INTERVALS * self._options.snapshot_every
+        self._episode.note_rollback(plan, step, restored, self._options.snapshot_every)
         self._due = max(self._due, step + self._options.rewarm_steps)
-        return Outcome(onset, restored, True, sentence)
+        return Outcome(plan.onset, restored, True, sentence)
 
     def _lower_rate(self, step: int, onset: int, readings: Sequence[Reading], *, blame_rate: bool) -> str:
         peak = max((reading.lr for reading in readings if reading.step >= onset and reading.lr), default=0.0)
@@ -212,7 +175,7 @@ class Recovery:
             self._shelf.drop(self._shelf.steps())
         self._owns_shelf = True
         self.reset_at = state["reset_at"] if state else -1
-        self._episode = _Episode(**state["episode"]) if state else _Episode()
+        self._episode = Episode(**state["episode"]) if state else Episode()
         self._due = state["due"] if state and any(held <= step for held in self._shelf.steps()) else step
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from surefoot._detect import Detector, Event
 from surefoot._errors import TrainingDiverged
+from surefoot._guard.episode import Trouble
 from surefoot._guard.explaining import logged_failure
 from surefoot._guard.journal import Journal, headline
 from surefoot._guard.options import Options
 from surefoot._guard.policy import Tally, decide_fault
 from surefoot._guard.rate import RateLimiter
-from surefoot._guard.recovery import Recovery, Trouble
+from surefoot._guard.recovery import Recovery
 from surefoot._guard.run import Run
 from surefoot._guard.window import Fault, Item, Window
 from surefoot._incidents import Incident, Scene
