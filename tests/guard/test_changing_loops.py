@@ -88,3 +88,14 @@ def test_a_stop_that_a_break_kept_from_being_raised_comes_at_the_end_of_the_bloc
 
 def test_the_loaders_attributes_stay_within_reach():
     assert Rig().guarded().guard.watch(torch.utils.data.DataLoader(PLAIN)).dataset is PLAIN
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_first_parameter_group_may_be_empty(accumulate):
+    def make_optimizer(parameters):  # as transformers builds it when only biases are trained
+        return torch.optim.AdamW([{"params": []}, {"params": parameters, "weight_decay": 0}])
+
+    faults = {2: "backward"}
+    batches = make_batches(6, faults)
+    expected = Rig(make_optimizer, accumulate=accumulate).train(without(batches, faults, accumulate)).state()
+    assert Rig(make_optimizer, accumulate=accumulate).guarded().train(batches).state() == expected

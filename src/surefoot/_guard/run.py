@@ -34,8 +34,8 @@ class Run:
 
         self.buffers = SavedBuffers(self.model)
         self.parallel = DataParallel(self.model)
-        device = self.optimizers[0].param_groups[0]["params"][0].device
-        self.ranks = Ranks(process_group or self.parallel.process_group, device)
+        self._first_parameter = self.parameters()[0]
+        self.ranks = Ranks(process_group or self.parallel.process_group, self._first_parameter.device)
         self._check_that_ranks_train_one_model()
 
     def parameters(self) -> list[Tensor]:
@@ -55,7 +55,7 @@ class Run:
 
     def reads_are_free(self) -> bool:
         """Return whether looking at a value needs neither a device sync nor a collective."""
-        return self.ranks.size == 1 and self.optimizers[0].param_groups[0]["params"][0].is_cpu
+        return self.ranks.size == 1 and self._first_parameter.is_cpu
 
     def drop_gradients(self) -> None:
         for parameter in self.named_parameters().values():
