@@ -1,5 +1,6 @@
 """What a diagnosis costs on the reference GPT-2, and how often it and `detect_anomaly` find the culprit."""
 
+import logging
 import re
 import warnings
 from contextlib import suppress
@@ -141,6 +142,7 @@ def accuracy() -> None:
 def main() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    logging.getLogger("surefoot").setLevel(logging.CRITICAL)
     cost()
     accuracy()
 
