@@ -146,8 +146,8 @@ def test_a_compiled_model_still_runs_compiled():
         ({"model": print}, TypeError, "model must be a torch.nn.Module"),
         ({"loss_fn": 0.5}, TypeError, "loss_fn must be a function"),
         ({"optimizer": ["adam"]}, TypeError, "optimizer must be one or more"),
-        ({"loss_fn": lambda model, batch: 1.0}, TypeError, "one value, not float"),
-        ({"loss_fn": lambda model, batch: model(batch[0])}, TypeError, r"not shape \(8, 3\)"),
+        ({"loss_fn": lambda model, batch: 1.0}, TypeError, "one element, not float"),
+        ({"loss_fn": lambda model, batch: model(batch[0])}, TypeError, r"not shape \[8, 3\]"),
         ({"model": nn.LazyLinear(3)}, ValueError, "lazy parameters"),
     ],
 )

@@ -319,6 +319,10 @@ def test_lazy_modules():
     [
         ({"on_fault": "ignore"}, "on_fault must be one of 'stop', 'skip', 'rollback', not 'ignore'"),
         ({"replays": -1}, "replays must be a whole number, at least 0"),
+        ({"max_incidents": 2.5}, "max_incidents must be a whole number, at least 1"),
+        ({"max_incident_bytes": True}, "max_incident_bytes must be a whole number, at least 1"),
+        ({"save_batch": "no"}, "save_batch must be True or False"),
+        ({"directory": 3}, "directory must be a path or None"),
         ({"max_skip_share": math.nan}, "max_skip_share must be from 0 to 1"),
         ({"snapshot_directory": "x"}, 'unless a policy is "rollback"'),
         ({"on_fault": "rollback", "max_snapshot_bytes": 9}, "one snapshot takes"),

@@ -24,23 +24,6 @@ def steps_on_disk():
     return [saved.step for saved in load_incidents("incidents")]
 
 
-@pytest.mark.parametrize(
-    ("options", "error"),
-    [
-        ({"max_incidents": 0}, ValueError),
-        ({"max_incidents": 2.5}, TypeError),
-        ({"max_bytes": -1}, ValueError),
-        ({"max_bytes": True}, TypeError),
-        ({"rank": -1}, ValueError),
-        ({"save_batch": "no"}, TypeError),
-        ({"directory": 3}, TypeError),
-    ],
-)
-def test_a_bad_option_is_refused_by_name(options, error):
-    with pytest.raises(error, match=next(iter(options))):
-        IncidentStore(**{"directory": "incidents", **options})
-
-
 def test_the_folder_is_made_by_the_first_save_where_the_run_began(tmp_path, monkeypatch):
     store, saved = IncidentStore("runs/incidents"), incident(412)
     assert os.listdir() == []

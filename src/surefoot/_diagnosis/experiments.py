@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -16,7 +15,7 @@ from surefoot._diagnosis.search import OutOfReplays, Search, Verdict, replay_lim
 from surefoot._diagnosis.trace import Trace
 from surefoot._records import Diagnosis
 from surefoot._tensors.layouts import local
-from surefoot._tensors.losses import require_loss_fn
+from surefoot._tensors.losses import checked_loss, require_loss_fn
 
 LossFunction = Callable[[Any, Any], Tensor]
 
@@ -107,11 +106,7 @@ class _Step:
     def _loss(self, batch: Any) -> Tensor:
         # Going through the wrapper would wait for the other ranks.
         model = self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
-        loss = self.loss_fn(model, batch)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            given = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise TypeError(f"loss_fn must return the loss as a tensor of one value, not {given}.")
-        return loss
+        return checked_loss(self.loss_fn(model, batch))
 
     @property
     def is_sharded(self) -> bool:

@@ -7,8 +7,9 @@ from surefoot._diagnosis.cures import find_cure
 from surefoot._diagnosis.facts import Facts
 from surefoot._diagnosis.origins import Kind, Origin
 from surefoot._diagnosis.sites import Site, public_name
-from surefoot._diagnosis.wording import dtype_name, extent, number
+from surefoot._diagnosis.wording import extent, number
 from surefoot._records.diagnosis import Cause
+from surefoot._tensors.layouts import dtype_name
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "remainder": "%", "floor_divide": "//"}
 _LEAK = (

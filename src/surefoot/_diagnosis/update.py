@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surefoot._diagnosis.findings import harm_clause
-from surefoot._diagnosis.wording import dtype_limit, dtype_name, magnitude, number
+from surefoot._diagnosis.wording import dtype_limit, magnitude, number
 from surefoot._records import Diagnosis, TensorSummary
 from surefoot._records.diagnosis import Cause
-from surefoot._tensors.layouts import local
+from surefoot._tensors.layouts import dtype_name, local
 from surefoot._tensors.randomness import RandomState
 from surefoot._tensors.scan import all_tensors_finite, is_finite
 from surefoot._tensors.summaries import summarize

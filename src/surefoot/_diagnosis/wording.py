@@ -5,6 +5,7 @@ import math
 import torch
 
 from surefoot._records import TensorSummary
+from surefoot._tensors.layouts import dtype_name
 
 
 def number(value: float) -> str:
@@ -12,11 +13,6 @@ def number(value: float) -> str:
     if math.isnan(value):
         return "NaN"
     return f"{value + 0:.{9 if 0 < abs(abs(value) - 1) < 1e-3 else 4}g}"
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    """Return a dtype's name, such as "float16"."""
-    return str(dtype).removeprefix("torch.")
 
 
 def dtype_limit(dtype: torch.dtype) -> str:

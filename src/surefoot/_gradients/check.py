@@ -19,12 +19,12 @@ from surefoot._gradients.display import render
 from surefoot._gradients.examination import examine
 from surefoot._gradients.judge import Judge
 from surefoot._gradients.options import MethodName, Options, select
-from surefoot._gradients.precision import type_name
 from surefoot._gradients.progress import Meter
 from surefoot._gradients.replica import LossFn, Problem, Replica, replicate
 from surefoot._gradients.report import Culprit, GradientReport, TensorCheck, Verdict
 from surefoot._gradients.search import Finding, check_direction, check_entries
 from surefoot._gradients.widths import Baseline, widest_replica
+from surefoot._tensors.layouts import dtype_name
 from surefoot._tensors.losses import require_loss_fn
 
 logger = logging.getLogger("surefoot")
@@ -120,7 +120,7 @@ class _Check:
             tensors=tuple(self._checks.values()),
             culprits=tuple(dict.fromkeys(self._culprits)),
             loss=baseline.loss,
-            dtype=type_name(dtype),
+            dtype=dtype_name(dtype),
             forward_passes=self._meter.passes,
             notes=tuple(self._notes),
         )
@@ -137,7 +137,7 @@ class _Check:
                 self._doubt(name, "the loss gives no tensor a gradient, so there is nothing to compare")
         departures = {name: departures[name] for name in self._named("ok") if name in departures}
         departures = baseline.unexplained(self._problem, departures, torch.finfo(baseline.dtype).eps)
-        doubtful = {name: departures[name] for name in self._recheck(departures, type_name(baseline.dtype))}
+        doubtful = {name: departures[name] for name in self._recheck(departures, dtype_name(baseline.dtype))}
         self._weigh(doubtful, baseline, comparable=same_loss and not baseline.random)
         return width or baseline.dtype
 
@@ -155,7 +155,7 @@ class _Check:
 
     def _weigh(self, doubtful: dict[str, float], baseline: Baseline, *, comparable: bool) -> None:
         """Withdraw the pass of a gradient that differs in the model's own type, although the loss does not."""
-        dtype = type_name(baseline.dtype)
+        dtype = dtype_name(baseline.dtype)
         if comparable:
             # Autocast and casts inside the model round more coarsely than the parameters' type.
             doubtful = baseline.unexplained(self._problem, doubtful, torch.finfo(torch.bfloat16).eps)

@@ -29,11 +29,6 @@ def widened(dtype: torch.dtype, width: torch.dtype | None) -> torch.dtype:
     return torch.promote_types(dtype, width) if width and dtype in _NARROW else dtype
 
 
-def type_name(dtype: torch.dtype) -> str:
-    """Return "float32" for `torch.float32`."""
-    return str(dtype).removeprefix("torch.")
-
-
 class Widening(TorchFunctionMode):
     """Widens every cast, new tensor and operand, and uses `twins` for the tensors whose ids they have.
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 import torch
 
-from surefoot._gradients.precision import type_name
 from surefoot._gradients.replica import Problem, Replica, replicate
 from surefoot._gradients.targets import Target
+from surefoot._tensors.layouts import dtype_name
 from surefoot._tensors.randomness import RandomState
 
 # A share of a gradient that is beyond the steady bias of any type's rounding.
@@ -87,7 +87,7 @@ def widest_replica(problem: Problem, baseline: Baseline, notes: list[str]) -> It
                 _require_same_loss(replica, baseline)
             except Exception as error:  # the model ran as it is, so the type is what it objects to
                 reason = f"{type(error).__name__}: {error}".splitlines()[0]
-                notes.append(f"The model does not run in {type_name(width)} ({reason}).")
+                notes.append(f"The model does not run in {dtype_name(width)} ({reason}).")
             else:
                 yield replica
                 return

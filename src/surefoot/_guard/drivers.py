@@ -8,6 +8,7 @@ from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from surefoot._guard.engine import Engine
+from surefoot._tensors.losses import checked_loss
 
 T = TypeVar("T")
 
@@ -53,11 +54,7 @@ def guarded_step(engine: Engine, batch: T, loss_fn: Callable[[Any, T], Tensor], 
     """Run one whole step and return its loss."""
 
     def loss_of(batch: T) -> Tensor:
-        loss = loss_fn(engine.run.given_model, batch)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(f"loss_fn must return a tensor with one element, not {found}")
-        return loss
+        return checked_loss(loss_fn(engine.run.given_model, batch))
 
     engine.begin(batch)
     try:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from surefoot._incidents.scene import Scene
+from surefoot._tensors.layouts import dtype_name
 from surefoot._tensors.unwrapped import buffers_by_name, is_ordinary, modules_by_name, parameters_by_name
 
 
@@ -16,7 +17,7 @@ def outline(model: torch.nn.Module) -> dict[str, str]:
 def _describe(parameter: torch.Tensor) -> str:
     if torch.nn.parameter.is_lazy(parameter):
         return "uninitialised"
-    return f"{str(parameter.dtype).removeprefix('torch.')}{list(parameter.shape)}"
+    return f"{dtype_name(parameter.dtype)}{list(parameter.shape)}"
 
 
 def setup(scene: Scene) -> dict[str, Any]:

@@ -40,14 +40,9 @@ class IncidentStore:
         save_batch: bool = True,
         rank: int = 0,
     ) -> None:
-        if not isinstance(directory, (str, os.PathLike)):
-            raise TypeError(f"directory must be a path, not {directory!r}")
-        if not isinstance(save_batch, bool):
-            raise TypeError(f"save_batch must be True or False, not {save_batch!r}")
         self._directory = Path(directory).absolute()  # the run may change its working folder
-        self._max_incidents = _checked_count("max_incidents", max_incidents, least=1)
-        self._max_bytes = _checked_count("max_bytes", max_bytes, least=1)
-        self._suffix = f"-rank{rank}" if _checked_count("rank", rank, least=0) else ""
+        self._max_incidents, self._max_bytes = max_incidents, max_bytes
+        self._suffix = f"-rank{rank}" if rank else ""
         self._save_batch = save_batch
         self._entries: list[Entry] = []
         self._saved_at = datetime.min.replace(tzinfo=UTC)
@@ -130,14 +125,6 @@ def _own_folder(entry: Entry) -> Path | None:
     folder = entry.incident.directory
     intact = folder and (folder / RECORD).is_file() and (folder / RECORD).read_bytes() == entry.record
     return folder if intact else None
-
-
-def _checked_count(name: str, value: int, *, least: int) -> int:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return value
 
 
 @contextmanager

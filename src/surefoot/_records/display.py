@@ -1,10 +1,9 @@
 """A diagnosis as plain text, and as HTML for notebooks. Names and source lines stay text in both."""
 
-import os
 from html import escape
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from surefoot._records.paths import short_path
 from surefoot._records.text import printable
 
 if TYPE_CHECKING:
@@ -13,19 +12,13 @@ if TYPE_CHECKING:
 _MAX_SAMPLES_SHOWN = 10
 
 
-def _short(filename: str) -> str:
-    """Return a library's file from its package on, and a file below the working folder from there."""
-    path = filename.rpartition(f"site-packages{os.sep}")[2]
-    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path
-
-
 def _place(diagnosis: "Diagnosis") -> str | None:
     if diagnosis.filename is None:
         return None
     function = f", in {diagnosis.function}" if diagnosis.function else ""
     module = f" ({diagnosis.module})" if diagnosis.module else ""
     use = "First used at " if diagnosis.phase in ("input", "parameter") else ""
-    return f"{use}{_short(diagnosis.filename)}:{diagnosis.lineno}{function}{module}"
+    return f"{use}{short_path(diagnosis.filename)}:{diagnosis.lineno}{function}{module}"
 
 
 def _samples(samples: list[int]) -> str:
@@ -52,7 +45,7 @@ def _library(diagnosis: "Diagnosis") -> list[tuple[str, str]]:
     library = diagnosis.library
     if library is None or (library.filename, library.lineno) == (diagnosis.filename, diagnosis.lineno):
         return []
-    return [(f"{_short(library.filename)}:{library.lineno}, in {library.function}", library.source)]
+    return [(f"{short_path(library.filename)}:{library.lineno}, in {library.function}", library.source)]
 
 
 def as_text(diagnosis: "Diagnosis") -> str:

@@ -11,6 +11,11 @@ REDUCIBLE = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat
 CHUNK_ELEMENTS = 1 << 18
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return "float16" for `torch.float16`."""
+    return str(dtype).removeprefix("torch.")
+
+
 def local(tensor: Tensor) -> Tensor:
     """Return this rank's shard of a DTensor, and any other tensor as it is."""
     return tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)

@@ -1,5 +1,6 @@
-"""Tells a `loss_fn(model, batch)` from what is mistaken for one."""
+"""Tells a `loss_fn(model, batch)`, and its result, from what is mistaken for one."""
 
+from torch import Tensor
 from torch.nn.modules.loss import _Loss
 
 
@@ -9,3 +10,10 @@ def require_loss_fn(loss_fn: object) -> None:
             f"loss_fn must be a function of (model, batch), not {type(loss_fn).__name__}. "
             "For a criterion, pass lambda model, batch: criterion(model(batch[0]), batch[1])."
         )
+
+
+def checked_loss(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss_fn must return a tensor with one element, not {found}")
+    return loss

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot._tensors.layouts import local
+from surefoot._tensors.layouts import dtype_name, local
 from surefoot._tensors.trees import map_leaves, map_tensors
 
 # What stands in the state for a tensor that is in the checkpoint: "@shard KEY DTYPE PARAMETER".
@@ -45,7 +45,7 @@ def split_off(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any]
             return tensor
         key = str(len(sharded))
         sharded[key] = tensor.detach()
-        return f"{_MARK}{key} {str(tensor.dtype).removeprefix('torch.')} {like[_layout(tensor)]}"
+        return f"{_MARK}{key} {dtype_name(tensor.dtype)} {like[_layout(tensor)]}"
 
     marked = map_tensors(mark, state)
     try:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from surefoot._records import TensorSummary
-from surefoot._tensors.layouts import chunks, local, stored_values
+from surefoot._tensors.layouts import chunks, dtype_name, local, stored_values
 
 
 def summarize(name: str, tensor: Tensor) -> TensorSummary:
@@ -16,7 +16,7 @@ def summarize(name: str, tensor: Tensor) -> TensorSummary:
     shape: tuple[int, ...] = ()
     dtype = "?"
     try:
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = dtype_name(tensor.dtype)
         shape = () if tensor.is_nested else tuple(tensor.shape)
         nan = posinf = neginf = 0
         extremes: list[float] = []
