@@ -1,18 +1,42 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-OLDEST_TORCH := 2.11.0
+PYTEST := pytest -n 2 --dist loadfile
+# pip compiles nothing here, so Python must keep the bytecode of what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-oldest lint format demo bench
+# Each set of versions has its own environment, unless VENV names one.
+NEWEST := $(if $(filter file,$(origin VENV)),.venv-newest,$(VENV))
+OLDEST := $(if $(filter file,$(origin VENV)),.venv-oldest,$(VENV))
+TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist pytorch-ignite torchbearer
+GUARD_TESTS := tests/tensors $(patsubst %,tests/guard/test_%.py,example hidden_damage rollback skipping watch)
+# What is most likely to break with another version of torch or of a framework.
+CORE_TESTS := $(patsubst %,tests/guard/test_%.py,one_line skipping any_optimizer compiled spikes example) \
+	tests/integrations/test_contract.py tests/compat/test_probes.py tests/diagnosis/test_trace.py \
+	tests/gradients/test_planted_bugs.py tests/distributed tests/cli/test_demo.py -k "not 4-ranks"
+
+.PHONY: test test-accelerator test-newest test-oldest test-gpu lint format demo bench
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/$(PYTEST)
 
-test-oldest:
-	$(PYTHON) -m venv .venv-oldest
-	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' constraints.txt > .venv-oldest/constraints.txt
-	.venv-oldest/bin/pip install --quiet -c .venv-oldest/constraints.txt -r requirements-dev.txt
-	.venv-oldest/bin/pytest -n 2 --dist loadfile
+test-accelerator: $(VENV)/.dev
+	$(BIN)/$(PYTEST) --as-accelerator $(GUARD_TESTS)
+
+test-newest: $(NEWEST)/.newest
+	$(NEWEST)/bin/pip install --quiet --no-deps --force-reinstall .
+	$(NEWEST)/bin/$(PYTEST) tests/recovery/test_optimizers.py $(CORE_TESTS)
+
+test-oldest: $(OLDEST)/.oldest
+	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall .
+	$(OLDEST)/bin/$(PYTEST) $(CORE_TESTS)
+
+# Installs nothing, so that it needs no network. Without an environment of ours it uses the machine's Python.
+test-gpu: GPU_PYTHON := PYTHONPATH=$(CURDIR)/src HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+test-gpu:
+	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch finds no CUDA device.')"
+	$(GPU_PYTHON) -m pytest -m gpu $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
+	$(GPU_PYTHON) -m benchmarks gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,5 +62,17 @@ $(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c constraints.txt -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt
+	touch $@
+
+$(NEWEST)/.newest: pyproject.toml
+	test -x $(NEWEST)/bin/pip || $(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --no-compile ".[demo,huggingface,lightning,report]" $(TEST_TOOLS) \
+		diffusers schedulefree timm torchao
+	touch $@
+
+$(OLDEST)/.oldest: pyproject.toml constraints-oldest.txt
+	test -x $(OLDEST)/bin/pip || .ci/venv-python310 $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --no-compile -c constraints-oldest.txt ".[demo,huggingface,lightning,report]" \
+		$(TEST_TOOLS) setuptools
 	touch $@

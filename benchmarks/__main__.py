@@ -3,7 +3,20 @@
 import subprocess
 import sys
 
-NAMES = ("scan", "steps", "trainer", "diagnosis", "gradients", "logs", "scaling", "gpu", "detector", "recovery")
+NAMES = (
+    "scan",
+    "steps",
+    "trainer",
+    "callbacks",
+    "diagnosis",
+    "gradients",
+    "logs",
+    "scaling",
+    "gpu",
+    "detector",
+    "spikes",
+    "recovery",
+)
 
 chosen = sys.argv[1:] or NAMES
 if unknown := set(chosen) - set(NAMES):

@@ -4,6 +4,7 @@ import logging
 import re
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 import surefoot
 from benchmarks import workloads
 from benchmarks.timing import print_ratios, print_table, take_turns
-from surefoot._diagnosis import Trace
+from surefoot._diagnosis import diagnose_step
 from tests.cases.loading import FAULTS, Case, raises
 
 _MAX_TIME, _MAX_MEMORY = 3, 1.5
@@ -32,11 +33,7 @@ def _forward_fault(model, tokens):
 
 
 def _replay(workload, loss_fn):
-    workload.model.zero_grad()
-    with Trace(workload.model, workload.batch) as trace:
-        loss_fn(workload.model, workload.batch).backward()
-    workload.model.zero_grad()
-    return trace.explain()
+    return diagnose_step(workload.model, workload.batch, loss_fn, repeat=lambda _: False, same_inputs=True)
 
 
 def _peak_bytes(function) -> int:
@@ -53,7 +50,7 @@ def _peak_bytes(function) -> int:
 
 def cost() -> None:
     plain, traced = workloads.gpt2(), workloads.gpt2()
-    model, optimizer, tokens, loss_fn = traced
+    model, optimizer, tokens, loss_fn = traced.model, traced.optimizer, traced.batch, traced.loss_fn
     traced.step()
     replays = {
         "plain step": plain.step,
@@ -97,16 +94,13 @@ def _by_anomaly_mode(case: Case) -> surefoot.Diagnosis | None:
     return None
 
 
-def _by_watch(case: Case) -> surefoot.Diagnosis | None:
-    if raises(case.path):  # an error in the loop's body never reaches the guard
-        return None
+def _by_guard(case: Case, *, watches: bool) -> surefoot.Diagnosis | None:
+    """Return what a guard finds in a plain loop, whether it skips the step or the step raises."""
     model, optimizer, batch, loss_fn = case.build()
-    guard = surefoot.Guard(model, optimizer, directory=None)
-    with suppress(surefoot.TrainingDiverged):
-        for item in guard.watch([batch]):
-            loss = loss_fn(model, item)
-            guard.observe(loss)
-            loss.backward()
+    guard = surefoot.Guard(model, optimizer, on_fault="skip", directory=None)
+    with suppress(surefoot.TrainingDiverged, *([Exception] if raises(case.path) else [])), guard:
+        for item in guard.watch([batch]) if watches else [batch]:
+            loss_fn(model, item).backward()
             optimizer.step()
     return guard.incidents[0].diagnosis if guard.incidents else None
 
@@ -132,7 +126,13 @@ def accuracy() -> None:
         "samples": (_has_samples, [case for case in cases if case.expected["samples"]]),
     }
     rows = []
-    for name, tool in {"diagnose": Case.diagnose, "watch": _by_watch, "detect_anomaly": _by_anomaly_mode}.items():
+    tools = {
+        "diagnose": Case.diagnose,
+        "one-line guard": partial(_by_guard, watches=False),
+        "watch": partial(_by_guard, watches=True),
+        "detect_anomaly": _by_anomaly_mode,
+    }
+    for name, tool in tools.items():
         found = {case: tool(case) or surefoot.Diagnosis() for case in cases}
         scores = [f"{sum(right(c, found[c]) for c in among)} of {len(among)}" for right, among in columns.values()]
         rows.append((name, *scores))

@@ -27,9 +27,13 @@ def main() -> None:
     if not torch.cuda.is_available():
         print("\nThe GPU benchmark was not run: there is no CUDA device.")
         return
-    rivals = {"no guard": ten_steps(gpt2_small().step), "surefoot": ten_steps(guarded(gpt2_small()))}
+    # An open guard slows all training in its process, and CUDA does not survive a fork. So the baseline runs first.
+    seconds = take_turns({"no guard": ten_steps(gpt2_small().step)}, rounds=20, warm_up=2)
+    step = guarded(gpt2_small())
+    with step.guard:
+        seconds |= take_turns({"surefoot": ten_steps(step)}, rounds=20, warm_up=2)
     title = f"Ten healthy steps of GPT-2-small on {torch.cuda.get_device_name()}"
-    print_ratios(title, take_turns(rivals, rounds=20, warm_up=2), against="no guard")
+    print_ratios(title, seconds, against="no guard")
 
 
 if __name__ == "__main__":

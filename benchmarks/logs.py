@@ -53,7 +53,14 @@ def write_other_formats(folder: Path, rows: list[dict[str, float]]) -> dict[str,
         for row in rows:
             summary = {"value": [{"tag": "loss", "simple_value": row["loss"]}]}
             writer.write(Event(step=row["step"], summary=summary).SerializeToString())
-    return {"JSON Lines": lines, "trainer_state.json": state, "TensorBoard (loss only)": events}
+    console = folder / "train.log"
+    console.write_text("".join("iter {step}: loss {loss:.4f}, time 35.1ms\n".format(**row) for row in rows))
+    return {
+        "console output": console,
+        "JSON Lines": lines,
+        "trainer_state.json": state,
+        "TensorBoard (loss only)": events,
+    }
 
 
 def python(*arguments: object) -> None:

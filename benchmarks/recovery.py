@@ -1,7 +1,6 @@
 """How many troubled runs end as good as a clean one: unguarded, with skipping alone, and with rollback.
 
-Rollback is run twice: on as many batches as the other runs get, so that the steps it throws away are lost, and
-until its schedule ends, on as many more batches as that takes.
+Every run gets the same number of batches, so the steps that a rollback throws away are lost.
 """
 
 import argparse
@@ -29,7 +28,6 @@ ARMS = {
     "unguarded": {},
     "skip": {"on_fault": "skip"},
     "rollback": {"on_fault": "rollback", "on_divergence": "rollback"},
-    "rollback, to the schedule's end": {"on_fault": "rollback", "on_divergence": "rollback", "finish": True},
 }
 
 
@@ -134,16 +132,12 @@ SCENARIOS = {
 }
 
 
-def train(task, seed: int, *, finish=False, **options) -> float:
+def train(task, seed: int, **options) -> float:
     """Return the quality at the end of the run."""
     torch.manual_seed(seed)
     model, optimizer = task.build()
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, task.rate)
-    batches = task.batches(model, torch.Generator().manual_seed(seed))
-    if finish:
-        batches = itertools.takewhile(lambda _: scheduler.last_epoch < STEPS, batches)
-    else:
-        batches = itertools.islice(batches, STEPS)
+    batches = itertools.islice(task.batches(model, torch.Generator().manual_seed(seed)), STEPS)
     guard = options and surefoot.Guard(model, optimizer, scheduler=scheduler, directory=None, replays=0, **options)
     try:
         for batch in guard.watch(batches) if guard else batches:

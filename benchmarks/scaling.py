@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.steps import guarded, repeated, share_inside_the_guard
+from benchmarks.steps import guarded, own_shares, repeated
 from benchmarks.timing import print_table
 from benchmarks.workloads import mlp
 
@@ -70,7 +70,7 @@ def main() -> None:
         (plain_seconds, plain_peak), (seconds, peak) = (
             in_a_new_process(partial(run_job, width, batch_size, steps, guard=guard)) for guard in (False, True)
         )
-        share = statistics.median(share_inside_the_guard(mlp(width=width, batch_size=batch_size), steps=steps))
+        share = statistics.median(own_shares(partial(mlp, width=width, batch_size=batch_size), steps=steps))
         rows.append(
             (name, f"{plain_seconds:.2f}", f"{seconds:.2f}", f"{share:.1%}", f"{plain_peak:.0f}", f"{peak:.0f}")
         )

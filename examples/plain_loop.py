@@ -20,13 +20,12 @@ def main():
     model = nn.Sequential(nn.Linear(16, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 4))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 48)
-    guard = surefoot.Guard(model, optimizer, on_fault="skip", scheduler=scheduler)
+    guard = surefoot.Guard(model, optimizer, on_fault="skip")
 
     for epoch in range(3):
         losses = []
-        for index, (x, y) in guard.watch(enumerate(loader)):
+        for index, (x, y) in enumerate(loader):
             loss = F.cross_entropy(model(x / x.norm(dim=1, keepdim=True)), y)
-            guard.observe(loss)
             (loss / ACCUMULATE).backward()
             if (index + 1) % ACCUMULATE == 0:
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)

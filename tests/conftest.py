@@ -1,9 +1,13 @@
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from tests.accelerator import as_accelerator
+from tests.distributed.launching import close_guards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,11 +17,18 @@ os.environ["OMP_NUM_THREADS"] = "1"  # so that a child process rounds its sums a
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=150, help="how many faults the fault-injection test draws")
+    parser.addoption("--as-accelerator", action="store_true", help="take the accelerator branches with CPU tensors")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _device_branches(request):
+    with as_accelerator() if request.config.getoption("--as-accelerator") else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -33,3 +44,15 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no folder of samples beside the checkout")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _distributions_check_their_arguments():
+    """The first `torch.compile` turns that off for the whole process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
+@pytest.fixture(autouse=True)
+def _guards_end_with_their_test():
+    yield
+    close_guards()

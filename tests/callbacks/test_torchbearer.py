@@ -23,6 +23,27 @@ def keep(state):
     state[MY_KEY] = state[torchbearer.Y_PRED].square().mean() * (state[torchbearer.BATCH] + state[torchbearer.EPOCH])
 
 
+SCHEDULER, STEP = torchbearer.state_key("scheduler"), torchbearer.state_key("step")
+
+
+def schedule(state):
+    state[SCHEDULER] = torch.optim.lr_scheduler.StepLR(state[torchbearer.OPTIMIZER], 1, 0.5)
+    state[STEP] = "mine"
+
+
+def advance(state):
+    assert state[STEP] == "mine"
+    state[SCHEDULER].step()
+
+
+@theirs.on_forward
+def edit_a_copy(state):
+    copy = state.copy()
+    assert copy[torchbearer.Y_PRED] is state[torchbearer.Y_PRED]
+    copy[torchbearer.Y_PRED] = copy[MY_KEY] = None
+    assert MY_KEY not in state
+
+
 def stop_at(hook):
     return getattr(theirs, hook)(lambda state: state.update({torchbearer.STOP_TRAINING: state[torchbearer.BATCH] == 1}))
 
@@ -37,6 +58,8 @@ CALLBACKS = {
     "terminate": lambda model: [theirs.TerminateOnNaN()],
     "scheduler": lambda model: [theirs.StepLR(1, gamma=0.5)],
     "own key": lambda model: [keep, theirs.add_to_loss(lambda state: state[MY_KEY])],
+    "own keys named like our attributes": lambda model: [theirs.on_start(schedule), theirs.on_end_epoch(advance)],
+    "copy": lambda model: [edit_a_copy],
     "list": lambda model: [theirs.CallbackList([theirs.GradientClipping(0.01), theirs.Tqdm()])],
     "stop in training": lambda model: [stop_at("on_step_training")],
     "stop in validation": lambda model: [stop_at("on_step_validation")],
@@ -75,6 +98,20 @@ def test_hook_order_weights_and_losses_equal_those_of_a_trial(name):
 def test_mixup_works_with_its_criterion_of_the_state():
     (model, *_), (their_model, *_) = both(lambda model: [theirs.Mixup()], theirs.Mixup.mixup_loss)
     assert_same_model(model, their_model)
+
+
+@pytest.mark.parametrize(
+    ("callback", "criterion", "their_name"),
+    [
+        (theirs.Mixup(lam=0.7), theirs.Mixup.mixup_loss, "mixup_acc"),
+        (theirs.LabelSmoothingRegularisation(0.1, 3), torch.nn.CrossEntropyLoss(), "acc"),
+    ],
+)
+def test_accuracy_with_mixed_or_soft_targets_equals_theirs(callback, criterion, their_name):
+    data, arguments = batches(), {"callbacks": [callback], "metrics": ["acc"]}
+    [ours] = Trainer(*parts()[:2], criterion, progress=False, **arguments).fit(data)
+    [their] = torchbearer.Trial(*parts()[:2], criterion, verbose=0, **arguments).with_train_generator(data).run(1)
+    assert 0 < ours["acc"] == pytest.approx(their[their_name])
 
 
 @pytest.mark.parametrize(("accumulate", "good"), [(1, 4), (3, 3)])

@@ -3,6 +3,7 @@
 A case's `build()` returns (model, optimizer, batch, loss_fn), and `# culprit` marks the line to blame.
 """
 
+import re
 import runpy
 from pathlib import Path
 
@@ -33,6 +34,6 @@ class Case:
         return surefoot.diagnose(model, batch, loss_fn, optimizer=optimizer)
 
     def accepts_op(self, op):
-        """Return whether a name is the expected operation's, in snake case or as its backward node."""
-        spelt = str(op).lower().replace("_", "")
-        return any(name.replace("_", "") in spelt for name in self.expected["op"])
+        """Return whether a name is the expected operation's, or that of its first or second derivative."""
+        name = re.sub(r"(Backward\d*)+$", "", str(op).rpartition(" of ")[2]).lower().replace("_", "")
+        return name in [expected.replace("_", "") for expected in self.expected["op"]]

@@ -64,6 +64,18 @@ def test_a_divergence_is_listed_however_many_events_follow(capsys):
     assert "82 more" in output
 
 
+def test_each_run_gets_a_verdict_and_the_failed_one_is_plotted(capsys):
+    rows = (f"{fold},{step},{x}\n" for fold, run in enumerate([HEALTHY, DEAD]) for step, x in enumerate(run))
+    Path("log.csv").write_text("cohort,step,loss\n" + "".join(rows))
+    assert main(["check", "log.csv", "--by", "cohort"]) == 1
+    output = capsys.readouterr().out
+    assert output.startswith("log.csv, cohort 1: steps 0 to 999")
+    assert "cohort 1: The loss was not finite at step 600.\ncohort 0: No divergence" in output
+    main(["check", "log.csv", "--json"])
+    event = {"kind": "non_finite", "step": 600, "onset": 600, "run": "run 2"}
+    assert json.loads(capsys.readouterr().out) == {"events": [event]}
+
+
 def test_notes_stay_out_of_the_json(capsys):
     Path("log.csv").write_text("loss\n1\n2\n")
     assert main(["check", "log.csv", "--json"]) == 0

@@ -2,35 +2,38 @@ import logging
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import surefoot
 from surefoot import load_incidents
 from surefoot._cli import main
 
 
-def test_the_unguarded_run_dies_and_the_guarded_one_names_the_line_and_learns(capsys):
+def test_the_unguarded_run_dies_and_the_guarded_ones_name_the_line_and_learn(capsys, monkeypatch):
     pytest.importorskip("sklearn")
-    from surefoot._cli.digits import Training
+    from surefoot._cli.digits import BLANK_ROWS, Training
 
+    monkeypatch.setenv("PYTHONPATH", str(Path(surefoot.__file__).parents[1]))
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
-    unguarded, guarded = map(float, re.findall(r"Test accuracy: ([\d.]+)%", out))
+    unguarded, under_run, with_one_line = map(float, re.findall(r"Test accuracy: ([\d.]+)%", out))
     assert unguarded < 20
-    assert guarded >= 95
-    assert "return x / x.std(dim=1, keepdim=True)" in out
-    assert len(out.splitlines()) <= 16
+    assert under_run == with_one_line >= 95
+    assert "x = x / x.std(dim=1, keepdim=True)" in out
+    assert len(out.splitlines()) <= 24
     assert logging.getLogger("surefoot").level == logging.NOTSET
 
     training = Training()
-    blanks = [torch.where(scans.sum(dim=1) == 0)[0].tolist() for scans, _ in training.batches()]
+    blanks = [torch.where(scans.sum(dim=1) == 0)[0].tolist() for _ in range(10) for scans, _ in training.loader]
     faults = [incident for incident in load_incidents("incidents") if incident.kind == "fault"]
     assert [fault.step for fault in faults] == [step for step, rows in enumerate(blanks) if rows]
-    assert f"NaN from step {faults[0].step} on" in out
+    assert f"for {len(blanks):,} steps: {len(faults)} skipped." in out
     assert f"Skipped {len(faults)} of {len(blanks):,} steps" in out
     assert faults[0].diagnosis.samples == blanks[faults[0].step]
-    assert faults[-1].replay(training.model, training.loss).samples == blanks[faults[-1].step]
+    assert {row for fault in faults for row in fault.diagnosis.dataset_indices} == set(BLANK_ROWS)
 
 
 def test_without_scikit_learn_it_says_what_to_install():

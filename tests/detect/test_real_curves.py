@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from surefoot._logs import read_curve
+from surefoot._logs import read_runs
 from tests.detect.curves import events_in
 
 
 @pytest.fixture(scope="module")
 def curves(shared):
     labels = json.loads((shared / "curves" / "expected.json").read_text())
-    read = {name: read_curve(shared / "curves" / name) for name in labels}
+    read = {name: read_runs(shared / "curves" / name)[0] for name in labels}
     return [
         (name, list(zip(curve.steps, curve.losses, curve.grad_norms, strict=True)), labels[name])
         for name, curve in read.items()

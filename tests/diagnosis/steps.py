@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from surefoot._diagnosis import diagnose_step
+
 
 def small_model():
     torch.manual_seed(0)
@@ -32,3 +34,8 @@ class Counted:
     def __call__(self, model, batch):
         self.calls += 1
         return self.loss_fn(model, batch)
+
+
+def once(model, batch, loss_fn, **options):
+    """Diagnose from a single pass, as the guard does with several ranks."""
+    return diagnose_step(model, batch, loss_fn, repeat=lambda _: False, same_inputs=True, **options)

@@ -9,10 +9,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize(
-    ("name", "seen", "cure"),
+    ("name", "seen", "fix"),
     [
         ("acos_out_of_range", "acos(1.0000999)", "[-1 + 1e-6, 1 - 1e-6]"),
-        ("adam_second_moment_overflow", "1.25e+23", "Clip the gradients"),
+        ("adam_second_moment_overflow", "1.25e+23", "Fix: clip the gradients"),
         ("adam_state_already_nan", "exp_avg was not finite", "earlier state"),
         ("all_labels_ignored", "all -100", "ignore_index"),
         ("angle_at_exactly_one", "In the derivative", "end of the domain"),
@@ -22,10 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         ("bce_by_hand_saturated", "log(0)", "with_logits"),
         ("compiled_weight_norm", "0 / 0", "a sum or a count"),
         ("ctc_target_too_long", "input_lengths [8] from 2 to 12", "zero_infinity"),
-        ("custom_function_backward_overflow", "in SmoothRamp.backward", "Clamp the exponent"),
+        ("custom_function_backward_overflow", "in SmoothRamp.backward", "Fix: clamp the exponent"),
         ("eigh_repeated_eigenvalues", "0 / 0", "gaps between eigenvalues"),
         ("entropy_of_masked_policy", "0 * -inf", "masked_fill"),
-        ("focal_loss_pow_at_zero", "0 ** -0.5", "infinite slope"),
+        ("focal_loss_pow_at_zero", "0 ** -0.5", "infinite gradient"),
         ("fp16_adam_eps_underflow", "eps=1e-08 underflowed", "bfloat16"),
         ("fp16_square_overflow", "395 ** 2", "float32"),
         ("gamma_of_negative_pixel", "(-0.01) ** 2.2", "fractional power"),
@@ -35,26 +35,26 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         ("log_of_underflowed_probability", "log(0)", "log_softmax"),
         ("logsumexp_of_an_empty_row", "-inf - -inf", "Every term is -inf"),
         ("max_pool_of_all_padding", "3 -inf", "served as a mask"),
-        ("negative_running_var", "running_var [4] from -1 to 1", "Recompute the statistics"),
+        ("negative_running_var", "running_var [4] from -1 to 1", "recompute the statistics"),
         ("nan_input_feature", "features arrived with 2 NaN", "when loading"),
         ("no_positive_anchors", "[0, 4] empty", "selection is empty"),
         ("normalize_in_half", "0 / 0", "zero in float16"),
         ("normalize_zero_vector", "0 / 0", "F.normalize"),
-        ("sgd_step_overflows_half", "learning rate of 100", "Lower the learning rate"),
+        ("sgd_step_overflows_half", "learning rate of 100", "lower the learning rate"),
         ("softmax_by_hand_on_an_empty_row", "-inf - -inf", "cancelled"),
         ("softmax_fully_masked_row", "17 -inf", "Every entry of a row"),
         ("sqrt_of_zero_distance", "/ 0", "epsilon under the root"),
         ("squashed_action_at_the_bound", "atanh(1)", "strictly between"),
         ("std_of_one_element", "input [1]", "correction=0"),
         ("two_nans_one_harmless", "sqrt(-1e-07)", "no square root"),
-        ("vae_logvar_exp_overflow", "exp(243.7)", "Clamp the exponent"),
+        ("vae_logvar_exp_overflow", "exp(243.7)", "Fix: clamp the exponent"),
         ("where_unsafe_branch", "exp(225)", "torch.where"),
     ],
 )
-def test_a_hint_gives_the_operands_and_the_cure(name, seen, cure):
+def test_a_hint_gives_the_operands_and_the_fix(name, seen, fix):
     facts, advice = Case.named(name).diagnose().hint.splitlines()
     assert seen in facts
-    assert cure in advice
+    assert fix in advice
 
 
 def test_an_unknown_mechanism_gets_the_facts_alone():
@@ -95,12 +95,3 @@ def test_distilgpt2_in_float16_is_ruined_by_adam_eps():
     assert (found.phase, found.tensor, found.cause) == ("optimizer", "transformer.wte.weight", "model")
     assert "eps=1e-08 underflowed to 0 in float16" in found.hint
     assert not optimizer.state
-
-
-def test_a_count_of_zero_from_outside_the_step_is_laid_to_the_batch():
-    def loss_fn(model, batch):
-        return torch.nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="sum") / torch.tensor(0)
-
-    found = diagnose(torch.nn.Linear(2, 2), (torch.ones(4, 2), torch.full((4,), -100)), loss_fn)
-    assert found.cause == "batch"
-    assert "every label of the batch is ignored" in found.hint

@@ -8,8 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from surefoot import diagnose
-from surefoot._diagnosis import Trace
-from tests.diagnosis.steps import batch_with_blanks, standardised_loss
+from tests.diagnosis.steps import batch_with_blanks, once, standardised_loss
 
 
 def distance_loss(model, batch):
@@ -27,12 +26,7 @@ def wrapped(kind):
 
 
 def traced(model, batch, loss_fn):
-    optimizer = torch.optim.AdamW(model.parameters())
-    optimizer.zero_grad()
-    with Trace(model, batch) as trace:
-        loss_fn(model, batch).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    return trace.explain([optimizer])
+    return once(model, batch, loss_fn, optimizers=[torch.optim.AdamW(model.parameters())])
 
 
 def run_rank(rank, folder):

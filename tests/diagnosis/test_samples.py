@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from surefoot import diagnose
-from surefoot._diagnosis.search import Search, replay_limit
+from surefoot._diagnosis.sample_search import Search, replay_limit
 from tests.cases.loading import Case
 from tests.diagnosis.steps import Counted, batch_with_blanks, small_model, standardised_loss
 

@@ -33,6 +33,13 @@ def torchrun(processes, *command, folder, seconds=400):
     return output
 
 
+def close_guards():
+    """A guard that only waits to be collected would go on listening, and for longer on one rank than on another."""
+    hooks = sys.modules.get("surefoot._guard.global_hooks")
+    for listener in list(hooks._listeners) if hooks else ():
+        listener.close()
+
+
 def run_scenarios(scenarios):
     """On each rank, call each `(function, argument)` whose name holds the command's words, and write how it went."""
     results = {}
@@ -43,14 +50,15 @@ def run_scenarios(scenarios):
                 results[name] = "passed"
             except (Exception, pytest.fail.Exception):
                 results[name] = traceback.format_exc()
+            close_guards()
             Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
             dist.barrier()
     dist.destroy_process_group()
 
 
-def launch_scenarios(processes, module, folder):
+def launch_scenarios(processes, module, folder, *words):
     """Return each rank's results. One launch runs all scenarios, since starting ranks takes longer than they do."""
-    torchrun(processes, "-m", module, folder=folder)
+    torchrun(processes, "-m", module, *words, folder=folder)
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(processes)]
 
 

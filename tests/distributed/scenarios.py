@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents
 from surefoot._tensors.layouts import local
 from tests.distributed.launching import run_scenarios
-from tests.guard.rigs import Rig, line_of, loss_fn, make_batch, without
+from tests.guard.rigs import Rig, line_of, loss_fn, make_batch, state_of, without
 
 SCENARIOS = {}
 
@@ -202,6 +202,40 @@ def damage_by_one_ranks_update_stops_every_rank(wrap):
         rig.train(batches_of(2))
 
 
+def train_with_one_line(wrap, batches, criterion, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    model = fully_shard(model) if wrap is shard else wrap(model)
+    optimizer = torch.optim.Adam(model.parameters())
+    with Guard(model, optimizer, directory=None, **options) if options else contextlib.nullcontext() as guard:
+        for x in batches:
+            optimizer.zero_grad()
+            criterion(model(x)).backward()
+            optimizer.step()
+    return state_of(model, optimizer)["0.module.1.weight" if wrap is not shard else "0.1.weight"], guard
+
+
+@scenario()
+def one_line_skips_an_error_or_a_spike_of_one_rank(wrap):
+    def cross_entropy(logits):
+        return nn.functional.binary_cross_entropy(logits.sigmoid(), torch.ones_like(logits))
+
+    for value, criterion, kind in ((math.nan, cross_entropy, "fault"), (1e6, lambda y: y.square().mean(), "spike")):
+        batches = torch.randn(6, 8, 4, generator=torch.Generator().manual_seed(dist.get_rank()))
+        batches[4, 3] = value if dist.get_rank() == 1 else batches[4, 3]
+        weight, guard = train_with_one_line(wrap, batches, criterion, on_fault="skip", on_spike="skip")
+        assert weight == train_with_one_line(wrap, batches[[0, 1, 2, 3, 5]], criterion)[0]
+        assert [(i.step, i.kind, i.action, i.ranks) for i in guard.incidents] == [(4, kind, "skip", [1])]
+        assert guard.incidents[0].diagnosis.samples == (None if wrap is shard else [3])
+
+
+@scenario("ddp")
+def join_is_refused_by_name(wrap):
+    rig = ParallelRig(wrap=wrap).guarded()
+    with pytest.raises(ValueError, match="Join"), rig.model.join():
+        rig.train(batches_of(2 + dist.get_rank()))
+
+
 class Collectives(TorchDispatchMode):
     count = 0
 
@@ -240,6 +274,9 @@ def unsupported_set_ups_are_refused_by_name(wrap):
 
 
 def main():
+    for name in ("record_event", "wait_event"):  # FSDP2 calls these, and torch 2.6 has them for accelerators only
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, lambda *_: None)
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     run_scenarios(SCENARIOS)
 

@@ -80,7 +80,7 @@ def test_gradients_that_are_all_rounding_in_float32_raise_no_doubt():
     model = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8))
     report = check_gradients(model, torch.randn(4, 6), lambda model, x: model(x).sum())
     assert (report.verdict, report.notes) == ("ok", ())
-    assert report.tensors[0].summary == "zero, as far as the noise shows"
+    assert report.tensors[0].summary == "zero, within the rounding noise"
 
 
 def unseeded_noise():
@@ -116,6 +116,24 @@ def test_what_cannot_be_judged_is_inconclusive_and_says_why(build, reason):
     report = check_gradients(*build())
     assert (report.verdict, report.ok, report.failures) == ("inconclusive", False, [])
     assert reason in report.tensors[0].summary
+
+
+@pytest.mark.parametrize("seed", [3, 10])
+@pytest.mark.parametrize(
+    "function",
+    [torch.remainder, lambda a, b: (a * b).round() + a * b, lambda a, b: torch.div(a, b, rounding_mode="floor")],
+    ids=["remainder", "round", "floor"],
+)
+def test_a_function_with_jumps_does_not_fail(function, seed):
+    torch.manual_seed(seed)
+    batch = [(torch.rand(shape) * 18 - 9).double().requires_grad_() for shape in ((10, 1, 5), (1, 10, 5))]
+    weights = torch.cos(torch.arange(500.0) * 1.7 + 0.3).view(10, 10, 5)
+    assert check_gradients(nn.Module(), batch, lambda _, pair: (function(*pair) * weights).sum()).verdict != "failed"
+
+
+def test_an_empty_input_is_refused_as_empty():
+    with pytest.raises(ValueError, match="is empty or needs no gradient"):
+        check_gradients(nn.Module(), torch.zeros(0, 3, requires_grad=True), lambda _, x: x.sum())
 
 
 @pytest.mark.gpu

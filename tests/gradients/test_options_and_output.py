@@ -29,7 +29,7 @@ def test_the_given_step_goes_into_the_fourth_order_formula():
 
     x = torch.tensor(1.0, requires_grad=True)
     report = check_gradients(nn.Module(), x, loss_fn, method="entries", step_size=0.25)
-    assert visited[-4:] == [1.25, 0.75, 1.5, 0.5]
+    assert visited[-5:] == [1.25, 0.75, 1.5, 0.5, 1.0]  # the last pass is that of the scaled loss
     assert (report.tensors[0].step_size, report.tensors[0].passed[0].numerical) == (0.25, 2.0)
 
 

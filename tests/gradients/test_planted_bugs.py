@@ -34,8 +34,8 @@ def test_a_bug_fails_the_tensors_before_it_and_is_named(name):
         ("doubled", "twice too large"),
         ("negated", "has the wrong sign"),
         ("a_thousandth_too_large", "1.001 times what it should be"),
-        ("detached", "moves the loss but gets no gradient"),
-        ("zeroed", "moves the loss but its gradient is zero"),
+        ("detached", "affects the loss but gets no gradient"),
+        ("zeroed", "affects the loss but its gradient is zero"),
         ("nan", "6 of 96 values are not finite"),
         ("wrong_in_float32_alone", "twice too large; only in float32"),
     ],
@@ -102,6 +102,14 @@ def test_a_failure_has_values_that_can_be_worked_out_by_hand():
     (failure,) = check_gradients(cube, {"x": x}, lambda model, batch: model(batch["x"])).failures
     assert (failure.name, failure.index, failure.value, failure.analytical) == ("batch.x", (), 2, 8)
     assert (failure.numerical, failure.error, failure.relative_error) == pytest.approx((12, 4, 1 / 3))
+
+
+@pytest.mark.parametrize("backward", [lambda x, grad: x.cos(), lambda x, grad: grad.abs() * x.cos()])
+def test_a_backward_that_ignores_grad_output_is_found_under_a_plain_sum(backward):
+    model = nn.Sequential(nn.Linear(6, 3), with_backward("Sine", torch.sin, backward))
+    report = check_gradients(model, torch.randn(4, 6), lambda model, x: model(x).sum())
+    assert blamed(report) == [("1", "Sine")]
+    assert all("grad_output" in tensor.summary for tensor in report.tensors)
 
 
 def test_a_forgotten_conjugate_is_found():
@@ -193,6 +201,33 @@ def test_a_bug_is_named_inside_a_transformer_that_fills_a_cache():
     model.transformer.h[1].mlp.act = BUGS["input_taken_for_output"].layer()
     report = check_gradients(model, batch, loss_fn, only="*.wpe.weight")
     assert blamed(report) == [("transformer.h.1.mlp.act", "Sigmoid")]
+
+
+def ctc(log_probs):
+    return nn.CTCLoss()(log_probs, torch.tensor([[1, 2]]), [6], [2])
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (ctc, "CTC loss"),
+        (lambda x: torch.distributions.Gamma(x.exp(), 1).rsample(), "rsample"),
+        (lambda x: torch.distributions.Beta(x.exp(), 1).rsample(), "rsample"),
+        (lambda x: nn.functional.gumbel_softmax(x, hard=True)[..., 0], "gumbel_softmax"),
+        (lambda x: torch.fake_quantize_per_tensor_affine(x.float(), 1.0, 0, -9, 9), "Fake quantization"),
+    ],
+)
+def test_the_inexact_derivatives_of_torch_are_explained(function, words):
+    x = torch.randn(6, 1, 4).log_softmax(-1).requires_grad_()
+    report = check_gradients(nn.Module(), x, lambda _, x: function(x).sum())
+    assert not report.ok
+    assert any(words in note for note in report.notes)
+
+
+def test_ctc_after_log_softmax_is_not_blamed_for_another_bug():
+    layer, x = tampering(torch.neg), torch.randn(1, 6, 4, requires_grad=True)
+    report = check_gradients(layer, x, lambda layer, x: ctc(layer(x).log_softmax(-1).transpose(0, 1)))
+    assert (blamed(report), report.notes) == ([("", "Tampered")], ())
 
 
 def test_the_search_keeps_to_its_budget_and_still_gives_each_tensor_an_entry():

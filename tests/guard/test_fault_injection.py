@@ -5,7 +5,8 @@
 
 import math
 import random
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -16,8 +17,8 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
-from surefoot import TrainingDiverged, all_finite, load_incidents, schedules
-from tests.guard.rigs import FAULTS, Rig, make_batch
+from surefoot import Guard, TrainingDiverged, all_finite, load_incidents, schedules
+from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batch
 
 
 class Sequential(nn.Module):
@@ -174,3 +175,55 @@ def check_damage(plan, rig):
         return
     state = rig.train(batches).state()
     assert state == plan.reference(rig.guard.incidents[-1].restored_step)
+
+
+class OneLineRig(Rig):
+    """Passes its logits through a function that raises on NaN, and can scale a sample's loss."""
+
+    def backward(self, batch):
+        with torch.autocast("cpu", dtype=self.autocast, enabled=bool(self.autocast)):
+            loss = loss_fn(self.model, batch)
+        probabilities = (self.model.gain[0] * batch["logit"]).sigmoid()
+        loss = loss + nn.functional.binary_cross_entropy(probabilities, torch.ones_like(probabilities))
+        loss = loss + 0.01 * (self.model.gain[1] - batch["label"]).square().mean()
+        self.scaler.scale(loss / self.accumulate).backward()
+
+
+def one_line_batch(seed, fault):
+    batch = make_batch(seed, fault if fault in FAULTS else None) | {"logit": torch.zeros(8), "label": torch.zeros(8)}
+    if fault in ("error", "spike"):
+        batch["logit" if fault == "error" else "label"][2] = math.nan if fault == "error" else 1e9
+    return batch
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+def test_the_promises_hold_with_one_line(seed):
+    """Without dropout, since this guard is not handed the batch and so never rewinds the RNG state."""
+    plan, rng = Plan.draw(seed), random.Random(seed)
+    has_scaler, spikes_left = "scaler" in plan.precision, 4  # many would be a new level
+    for number, step in enumerate(plan.steps):
+        if has_scaler:  # its overflows would hide a spike, and the guard's own count of faults
+            step[:] = [None if fault in ("backward", "infinite_gradient") else fault for fault in step]
+        if any(step) and rng.random() < 0.4:
+            can_spike = spikes_left and not has_scaler and not all(map(any, plan.steps[:number]))
+            step[:] = [rng.choice(["error", "spike"] if can_spike else ["error"]), *[None] * (len(step) - 1)]
+            spikes_left -= step[0] == "spike"
+    print(plan)
+
+    def train(steps, guarded):
+        base = plan.rig()
+        rig = OneLineRig(*(getattr(base, field.name) for field in fields(base)))
+        for module in rig.model.modules():
+            if isinstance(module, (nn.Dropout, nn.MultiheadAttention)):
+                module.p = module.dropout = 0.0
+        limits = {"max_consecutive_skips": 99, "max_skip_share": 1, "replays": plan.replays}
+        options = {"on_fault": "skip", "on_spike": "skip", "directory": None} | limits
+        with Guard(rig.model, rig.optimizer, **options) if guarded else nullcontext() as guard:
+            rig.train([one_line_batch(10 * n + i, fault) for n in steps for i, fault in enumerate(plan.steps[n])])
+        return rig.state(), guard
+
+    everything = range(len(plan.steps))
+    state, guard = train(everything, guarded=True)
+    assert state == train([number for number in everything if not any(plan.steps[number])], guarded=False)[0]
+    skipped = [incident.step for incident in guard.incidents if incident.action == "skip"]
+    assert skipped == [number for number in everything if any(plan.steps[number])]

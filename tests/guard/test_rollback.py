@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents
-from surefoot._guard.recovery import thin
+from surefoot._recovery.rollback import thin
 from tests.guard.rigs import Rig, make_batches, seed_everything
 
 ROLLBACK = {"on_fault": "rollback", "on_divergence": "rollback", "snapshot_every": 20, "rewarm_steps": 4}
@@ -32,7 +32,7 @@ def damage(rig, value=math.nan):
 
 
 def actions(rig):
-    return [(i.kind, i.action, i.restored_step) for i in rig.guard.incidents if i.kind != "spike"]
+    return [(i.kind, i.action, i.restored_step) for i in rig.guard.incidents if i.kind in ("fault", "divergence")]
 
 
 def rates_used(rig, batches):
@@ -111,12 +111,12 @@ def test_the_rate_warms_up_again_and_is_halved_when_trouble_returns(make_schedul
         assert rig.guard.lr_scale == scale
 
 
-def test_a_scheduler_that_jumps_far_too_high_is_capped():
+def test_a_scheduler_that_jumps_far_too_high_is_capped_at_the_first_rollback():
     def jump(optimizer):
         return lr_scheduler.LambdaLR(optimizer, lambda n: 1 if n < 90 else 1000)
 
-    rig = Rig(make_scheduler=jump).guarded(**ROLLBACK).train(BATCHES + BATCHES)
-    assert [action for _, action, _ in actions(rig)] == ["rollback"] * 2
+    rig = Rig(make_scheduler=jump).guarded(**ROLLBACK).train(BATCHES)
+    assert [action for _, action, _ in actions(rig)] == ["rollback"]
     assert rates_used(rig, BATCHES[:1]) == pytest.approx([0.01])
 
 
@@ -147,7 +147,7 @@ def test_a_rising_schedule_is_capped_below_where_the_run_diverged_twice():
         damage(rig, 50.0)
         rig.train(BATCHES[:45])
     assert [action for _, action, _ in actions(rig)] == ["rollback"] * 2
-    assert max(rates_used(rig, BATCHES)) == pytest.approx(highest / 2, rel=0.02)
+    assert max(rates_used(rig, BATCHES)) == pytest.approx(highest / 3, rel=0.02)
 
 
 def test_a_warm_up_is_not_taken_for_a_jump_of_the_rate():

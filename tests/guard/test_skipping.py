@@ -95,7 +95,7 @@ def test_the_model_is_clean_once_the_step_has_returned(fault):
     rig = Rig().guarded()
     clean = []
     rig.train(make_batches(3, {1: fault}), lambda _: clean.append(all_finite([rig.model, rig.optimizer])))
-    assert clean == [True] * 4
+    assert clean == [True] * 3
 
 
 @pytest.mark.parametrize("optimizer", [optim.SparseAdam, optim.Adagrad, optim.SGD])
@@ -166,6 +166,7 @@ def test_a_gan_loses_both_updates_whichever_loss_fails(faults):
     assert [incident.diagnosis.phase for incident in guard.incidents] == list(faults.values())
 
 
+@pytest.mark.skipif(not hasattr(optim, "Muon"), reason="this torch has no Muon")
 def test_muon_beside_adamw():
     def train(batches, guarded):
         rig = Rig(lambda parameters: optim.AdamW(p for p in parameters if p.dim() != 2), None)

@@ -8,7 +8,7 @@ import torch
 from torch import optim
 
 from surefoot import Guard, TrainingDiverged, all_finite
-from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batches, state_of, without
+from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batches, plain, without
 
 CASES = sorted((Path(__file__).parents[1] / "cases").glob("*/[!_]*.py"))
 
@@ -17,11 +17,11 @@ CASES = sorted((Path(__file__).parents[1] / "cases").glob("*/[!_]*.py"))
 @pytest.mark.parametrize("scale", [None, 1.0])
 def test_step_is_the_plain_step_without_the_bad_batch(fault, scale):
     batches = make_batches(3, {1: fault})
-    plain = Rig(scale=scale, clip="norm")
+    bare = Rig(scale=scale, clip="norm")
     for batch in without(batches, [1]):
-        plain.scaler.scale(loss_fn(plain.model, batch)).backward()
-        plain.update()
-    expected = plain.state()
+        bare.scaler.scale(loss_fn(bare.model, batch)).backward()
+        bare.update()
+    expected = bare.state()
 
     rig = Rig(scale=scale).guarded()
     skipped = []
@@ -36,15 +36,15 @@ def test_step_gives_lbfgs_its_closure():
     def rig():
         return Rig(lambda parameters: optim.LBFGS(parameters, max_iter=3), None)
 
-    (batch,), plain = make_batches(1), rig()
+    (batch,), bare = make_batches(1), rig()
 
     def closure():
-        plain.optimizer.zero_grad()
-        (loss := loss_fn(plain.model, batch)).backward()
+        bare.optimizer.zero_grad()
+        (loss := loss_fn(bare.model, batch)).backward()
         return loss
 
-    plain.optimizer.step(closure)
-    expected, guarded = plain.state(), rig().guarded()
+    bare.optimizer.step(closure)
+    expected, guarded = bare.state(), rig().guarded()
     guarded.guard.step(batch, loss_fn)
     assert guarded.state() == expected
 
@@ -57,25 +57,24 @@ def test_a_loss_function_that_forgets_to_reduce_is_told_so():
 def run_case(path, entry):
     case = runpy.run_path(str(path))
     model, optimizer, batch, loss_fn = case["build"]()
-    was_finite, before = all_finite([model, optimizer]), state_of(model, optimizer)
+    was_finite, before = all_finite([model, optimizer]), plain([model.state_dict(), optimizer.state_dict()])
     # To the guard, an infinity in a trained parameter is a fault even if the step is healthy.
     without_harm = [] if all_finite([p for p in model.parameters() if p.requires_grad]) else ["parameter"]
-    guard = Guard(model, optimizer, directory=None)
+    guard = Guard(model, optimizer, directory=None, replays=1)
     try:
         if entry == "step":
             guard.step(batch, loss_fn)
-        for item in guard.watch([batch] if entry == "watch" else []):
-            optimizer.zero_grad()
-            guard.observe(loss := loss_fn(model, item))
-            loss.backward()
-            optimizer.step()
+        else:
+            with guard:
+                for item in guard.watch([batch]):
+                    optimizer.zero_grad()
+                    loss_fn(model, item).backward()
+                    optimizer.step()
     except TrainingDiverged:
-        assert not was_finite or state_of(model, optimizer) == before
+        assert not was_finite or plain([model.state_dict(), optimizer.state_dict()]) == before
     except (RuntimeError, ValueError, ArithmeticError, AssertionError) as error:  # the step itself refuses the NaN
-        with pytest.raises(type(error)):
-            loss_fn(model, batch)
-        assert case["EXPECTED"]
-        return
+        assert guard.incidents == [error.surefoot_incident]  # noqa: PT017
+    guard.close()
     phases = [incident.diagnosis.phase for incident in guard.incidents]
     assert phases == ([case["EXPECTED"]["phase"]] if case["EXPECTED"] else without_harm), path.name
     torch.compiler.reset()

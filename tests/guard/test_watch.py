@@ -41,15 +41,14 @@ def test_the_number_from_enumerate_is_not_part_of_the_batch():
     assert load_incidents("incidents")[0].replay(Net(), loss_fn).samples == [2]
 
 
-def test_only_the_first_few_faults_are_repeated_and_each_once():
+def test_each_item_is_yielded_once_and_each_fault_is_explained():
     rig = Rig().guarded(replays=2)
     guard, seen = rig.guard, []
     batches = make_batches(5, dict.fromkeys([1, 2, 3], "input"))
     rig.train(batches, lambda index: seen.append((index, guard.replaying, guard.skipped)))
-    assert [index for index, _, _ in seen] == [0, 1, 1, 2, 2, 3, 4]
-    assert [index for index, replaying, _ in seen if replaying] == [1, 2]
+    assert [(index, replaying) for index, replaying, _ in seen] == [(index, False) for index in range(5)]
     assert [index for index, _, skipped in seen if not skipped] == [0, 4]
-    assert guard.incidents[2].diagnosis.harm == "the loss is NaN"
+    assert [(i.diagnosis.harm, i.diagnosis.samples) for i in guard.incidents] == [("the loss is NaN", [2])] * 3
     assert guard.counts == {
         "steps": 5,
         "faults": 3,
@@ -61,17 +60,15 @@ def test_only_the_first_few_faults_are_repeated_and_each_once():
 
 
 @pytest.mark.parametrize("leave", ["break", "raise"])
-@pytest.mark.parametrize("in_replay", [False, True])
-def test_leaving_the_loop_at_a_fault_loses_nothing_and_leaves_no_tracing(leave, in_replay):
+def test_leaving_the_loop_at_a_fault_loses_nothing_and_leaves_no_tracing(leave):
     batches = make_batches(4, {1: "input"})
     expected = Rig().train(without(batches, [1])).state()
     rig = Rig().guarded()
     try:
         for batch in rig.guard.watch(batches):
             rig.backward(batch)
-            if not rig.guard.replaying:
-                rig.update()
-            if rig.guard.skipped and rig.guard.replaying == in_replay:
+            rig.update()
+            if rig.guard.skipped:
                 if leave == "raise":
                     raise KeyboardInterrupt
                 break
@@ -93,7 +90,6 @@ def test_an_iterator_that_is_let_go_late_does_not_disturb_the_next_loop():
     held = [iter(rig.guard.watch(batches))]
     rig.backward(next(held[0]))
     rig.update()
-    next(held[0])
     assert rig.train(batches[1:], lambda _: held.clear()).state() == expected
     assert rig.guard.counts["steps"] == 4
 
@@ -284,13 +280,13 @@ def test_an_update_outside_watch_is_still_withheld():
 
 def test_close_lets_go_of_everything():
     rig = Rig().guarded().train(make_batches(1))
-    engine = weakref.ref(rig.guard._engine)
+    controller = weakref.ref(rig.guard._controller)
     rig.guard.close()
     with pytest.raises(RuntimeError, match="closed"):
         rig.train(make_batches(1))
     rig.guard = None
     gc.collect()
-    assert engine() is None
+    assert controller() is None
     assert not all_finite(rig.train(make_batches(1, {0: "input"})).model)
 
 

@@ -1,13 +1,14 @@
 """Small incidents and scenes to save."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from surefoot._incidents import Incident, Scene
-from surefoot._records import Diagnosis, Hop, Location, Reading, TensorSummary
-from surefoot._tensors.randomness import RandomState
+from surefoot._incidents import Incident, StepCapture
+from surefoot._records import Diagnosis, Hop, Location, Row, StepMetrics, TensorSummary
+from surefoot._state.rng import RNGState
 
 
 def incident(step=0, kind="fault", action=None, **fields):
@@ -18,7 +19,7 @@ def incident(step=0, kind="fault", action=None, **fields):
 def scene(batch=None, model=None, optimizers=()):
     batch = torch.ones(4, 3) if batch is None else batch
     model = nn.Linear(3, 2) if model is None else model
-    return Scene(batch, RandomState.capture(), model, optimizers)
+    return StepCapture(batch, RNGState.capture(), model, optimizers)
 
 
 def explained(step=12, text=""):
@@ -49,11 +50,19 @@ def explained(step=12, text=""):
         ),
     )
     history = (
-        *(Reading(n, 2 / (n + 1), 1.5, 0.01) for n in range(step)),
-        Reading(step, math.nan, math.inf, 0.01),
+        *(StepMetrics(n, 2 / (n + 1), 1.5, 0.01) for n in range(step)),
+        StepMetrics(step, math.nan, math.inf, 0.01),
     )
     message = f"Step {step} skipped: the loss is NaN.{text}"
     return incident(step, message=message, ranks=[0], diagnosis=diagnosis, history=history)
+
+
+def on_row(index, step=12, text="", base_index=None):
+    """The fault of `explained`, traced to a dataset row."""
+    fault = explained(step, text)
+    row = Row(sample=3, index=index, base_index=base_index, preview=f"file='{index}.png'{text}")
+    fault.diagnosis = replace(fault.diagnosis, samples=[3], dataset_indices=[index], rows=(row,))
+    return fault
 
 
 def size_of(folder):

@@ -166,7 +166,7 @@ def test_a_tokenizers_output_comes_back_usable():
 
 
 def test_an_enum_of_numbers_or_strings_still_equals_its_value():
-    level, split = enum.IntEnum("Level", "LOW HIGH"), enum.StrEnum("Split", "TRAIN")
+    level, split = enum.IntEnum("Level", "LOW HIGH"), enum.Enum("Split", {"TRAIN": "train"}, type=str)
     assert round_trip([level.HIGH, split.TRAIN]) == [level.HIGH, split.TRAIN]
 
 

@@ -1,5 +1,6 @@
-"""Incidents saved by the first release must always open, print and replay."""
+"""Incidents saved by earlier releases must always open, print and replay."""
 
+import json
 import math
 from pathlib import Path
 
@@ -8,9 +9,12 @@ import torch
 
 from surefoot import load_incidents
 from surefoot._cli import main
+from surefoot._incidents import from_json, to_json
+from tests.incidents.example_2_run import Net
 from tests.incidents.example_run import build, loss_fn
 
 EXAMPLE = Path(__file__).with_name("example")
+EXAMPLE_2 = Path(__file__).with_name("example_2")
 
 
 def test_the_records_open():
@@ -38,3 +42,43 @@ def test_the_fault_in_the_update_replays():
 def test_the_commands_read_them(command, capsys):
     assert main([command, str(EXAMPLE)]) == 0
     assert "2 faults" in capsys.readouterr().out
+
+
+def test_version_2_has_rows_causes_and_layers():
+    fault, warning = load_incidents(EXAMPLE_2)
+    (row,) = fault.diagnosis.rows
+    assert (row.index, row.base_index, row.preview) == (41, 45, "title='document 45'")
+    assert (warning.kind, warning.root_cause.kind) == ("warning", "not_updated")
+    assert warning.layers.layers[-2:] == ("hidden", "head")
+
+
+@pytest.mark.parametrize("folder", [EXAMPLE, EXAMPLE_2], ids=["version 1", "version 2"])
+def test_every_stored_value_is_read(folder):
+    for path in folder.glob("*/incident.json"):
+        stored = json.loads(path.read_text())
+        del stored["saved_at"]
+        assert_holds(to_json(from_json(stored)), stored)
+
+
+def assert_holds(read, stored):
+    """Later versions may add keys, and must keep every stored value."""
+    if isinstance(stored, dict):
+        for key in stored.keys() - {"version"}:
+            assert_holds(read[key], stored[key])
+    elif isinstance(stored, list):
+        for pair in zip(read, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert read == stored
+
+
+def test_version_2_replays_from_recorded_inputs_without_its_frozen_weights():
+    found = load_incidents(EXAMPLE_2)[0].replay(Net(), lambda model, inputs: model(**inputs))
+    assert (found.op, found.samples) == ("div", [1])
+
+
+def test_the_commands_read_version_2(capsys):
+    assert main(["show", str(EXAMPLE_2), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["bad_samples"] == {"41": 8}
+    assert main(["report", str(EXAMPLE_2)]) == 0
+    assert "row 41, 8 times" in Path("report.html").read_text()

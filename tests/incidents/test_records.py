@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from surefoot import IncidentError, load_incidents
 from surefoot._incidents import IncidentStore, from_json, to_json
-from surefoot._records import Reading
+from surefoot._records import StepMetrics
 from tests.incidents.builders import explained, incident, scene
 
 numbers = st.none() | st.floats()
 
 
-@given(st.text(st.characters()), st.lists(st.builds(Reading, st.integers(0), numbers, numbers, numbers)))
+@given(st.text(st.characters()), st.lists(st.builds(StepMetrics, st.integers(0), numbers, numbers, numbers)))
 def test_a_record_comes_back_from_strict_json_unchanged(text, history):
     original = replace(explained(text=text), history=tuple(history), directory=Path("somewhere"))
     back = from_json(json.loads(json.dumps(to_json(original), allow_nan=False)))
@@ -27,7 +27,7 @@ def test_a_record_comes_back_from_strict_json_unchanged(text, history):
 
 
 def test_numpy_numbers_in_a_record_are_stored_as_numbers():
-    data = to_json(incident(history=(Reading(0, np.float64(0.5), np.float64(math.nan), None),)))
+    data = to_json(incident(history=(StepMetrics(0, np.float64(0.5), np.float64(math.nan), None),)))
     assert data["history"] == [[0, 0.5, "NaN", None]]
 
 
@@ -65,7 +65,7 @@ def test_a_file_is_not_a_folder_of_incidents():
         (lambda text: "", "truncated"),
         (lambda text: "[1, 2]", "no format version"),
         (lambda text: "[" * 100_000, "recursion"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2, and this surefoot reads"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3, and this surefoot reads"),
         (lambda text: text.replace('"kind": "fault"', '"kind": "flood"'), "kind is not valid"),
         (lambda text: text.replace('"lineno": 31', '"lineno": []'), r"diagnosis\.lineno is not valid"),
     ],

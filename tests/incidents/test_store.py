@@ -44,8 +44,8 @@ def test_the_weights_file_is_an_ordinary_state_dict():
 def test_saving_draws_no_random_number():
     step = scene()
     IncidentStore("incidents").save(incident(), step)
-    assert random.getstate() == step.random_state.python
-    assert torch.equal(torch.get_rng_state(), step.random_state.cpu)
+    assert random.getstate() == step.rng_state.python
+    assert torch.equal(torch.get_rng_state(), step.rng_state.cpu)
 
 
 @pytest.mark.parametrize(("phase", "kept"), [("optimizer", True), (None, True), ("forward", False)])
@@ -91,6 +91,7 @@ def test_a_rollback_is_not_lost_among_many_skips():
 def test_making_room_spares_other_runs_and_other_files():
     IncidentStore("incidents").save(incident(1, message="another run"))
     Path("incidents/step-000002").mkdir()
+    Path("incidents/step-000002/checkpoint.pt").touch()
     Path("incidents/notes.txt").write_text("mine")
     store = IncidentStore("incidents", max_incidents=1)
     for step in range(1, 5):

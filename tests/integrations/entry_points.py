@@ -15,7 +15,7 @@ from accelerate.state import AcceleratorState, GradientState
 from ignite.engine import Engine, Events
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 import surefoot
 from surefoot._tensors.layouts import local
@@ -55,7 +55,7 @@ def failing_at(update):
 
         def ruin(*_):
             if next(updates) == update:
-                local(parameters[1]).data[0] = math.nan
+                local(optimizer.param_groups[0]["params"][1]).data[0] = math.nan
 
         optimizer.register_step_post_hook(ruin)
         return optimizer
@@ -115,6 +115,8 @@ class Run:
 
 
 class WatchRun(Run):
+    schedules_after_overflow = True
+
     def train(self, batches):
         guard, items = self.make_guard(self.model, self.optimizer, self.scheduler), enumerate(batches)
         for index, batch in guard.watch(items) if guard else items:
@@ -135,14 +137,17 @@ class WatchRun(Run):
             scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
         scaler.step(self.optimizer)
-        if not (self.guarded and self.guarded.replaying):
-            self.after_update(self)
+        self.after_update(self)
+        scale = scaler.get_scale()
         scaler.update()
         self.optimizer.zero_grad()
-        self.scheduler.step()
+        if self.schedules_after_overflow or scaler.get_scale() >= scale:
+            self.scheduler.step()
 
 
 class StepRun(WatchRun):
+    schedules_after_overflow = False
+
     def train(self, batches):
         self.make_guard(self.model, self.optimizer, self.scheduler)
         for batch in batches:
@@ -303,8 +308,14 @@ class AfterUpdate(transformers.TrainerCallback):
 
 def training_arguments(**settings):
     quiet = {"output_dir": "output", "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
-    in_order = {"train_sampling_strategy": "sequential", "num_train_epochs": 1, "remove_unused_columns": False}
-    return transformers.TrainingArguments(**quiet | in_order | {"save_strategy": "no"} | settings)
+    plain = {"num_train_epochs": 1, "remove_unused_columns": False, "save_strategy": "no"}
+    return transformers.TrainingArguments(**quiet | plain | settings)
+
+
+def in_order(trainer):
+    """Turn shuffling off, for which transformers 4 has no setting."""
+    trainer._get_train_sampler = lambda *_: SequentialSampler(trainer.train_dataset)
+    return trainer
 
 
 class HuggingFaceRun(Run):
@@ -330,6 +341,7 @@ class HuggingFaceRun(Run):
             optimizers=(self.optimizer, self.scheduler),
             callbacks=[AfterUpdate(self), *callbacks, *filter(None, [self.guarded])],
         )
+        in_order(self.trainer)
         if self.scaler:
             use_fp16(self.trainer.accelerator, self.scaler)
         return self

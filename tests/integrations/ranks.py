@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from surefoot import TrainingDiverged, all_finite
@@ -76,13 +77,14 @@ class LightningFsdp(LightningDdp):
 
 class HuggingFaceDdp(HuggingFaceRun):
     check_gradients = huggingface.CheckGradients
+    wrapper = DistributedDataParallel
 
     def train(self, pairs, callbacks=(), *, save_to=None, resume_from=None, epochs=1):
         saving = {"save_strategy": "epoch", "output_dir": save_to} if save_to else {}
         batches = [batch for pair in pairs for batch in pair]  # the Trainer deals them out in turn
         self.build(batches, callbacks, ddp_backend="gloo", ddp_timeout=60, num_train_epochs=epochs, **saving)
         self.trainer.train(resume_from and f"{resume_from}/checkpoint-{len(pairs)}")
-        assert isinstance(self.trainer.model_wrapped, DistributedDataParallel)
+        assert isinstance(self.trainer.model_wrapped, self.wrapper)
         return self
 
     @staticmethod
@@ -90,6 +92,29 @@ class HuggingFaceDdp(HuggingFaceRun):
         callback = transformers.TrainerCallback()
         callback.on_epoch_end = lambda *args, **kwargs: action()
         return callback
+
+
+class HuggingFaceFsdp(HuggingFaceDdp):
+    wrapper = FSDPModule
+
+    def build(self, *args, **kwargs):
+        """Do on the CPU what Accelerate does for `fsdp=True` on GPUs only."""
+        state = super().build(*args, **kwargs).trainer.accelerator.state
+        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, FullyShardedDataParallelPlugin(fsdp_version=2)
+        PartialState().distributed_type, self.trainer.is_fsdp_enabled = DistributedType.FSDP, True
+        return self
+
+
+class Gathering(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        loss = super().compute_loss(*args, **kwargs)
+        self.accelerator.gather_for_metrics(loss.detach()).mean().item()  # as TRL's trainers do
+        return loss
+
+
+class HuggingFaceGathering(HuggingFaceDdp):
+    def build(self, *args, **kwargs):
+        return super().build(*args, trainer_class=Gathering, **kwargs)
 
 
 class AccelerateDdp(AccelerateRun):
@@ -102,6 +127,7 @@ RUNS = {
     "lightning-manual": ManualLightningDdp,
     "lightning-fsdp2": LightningFsdp,
     "huggingface": HuggingFaceDdp,
+    "huggingface-fsdp2": HuggingFaceFsdp,
     "accelerate": AccelerateDdp,
 }
 SCENARIOS = {}
@@ -110,6 +136,7 @@ SCENARIOS = {}
 def scenario(*names):
     def register(function):
         SCENARIOS.update({f"{function.__name__}[{name}]": (function, RUNS[name]) for name in names or RUNS})
+        return function
 
     return register
 
@@ -157,6 +184,11 @@ def a_fault_in_a_middle_micro_batch(run):
 @scenario("lightning", "huggingface")
 def a_fault_under_a_scaler(run):
     assert_skips_exactly(run, {2: "input"}, [0], count=6, precision="fp16", clip=0.5)
+
+
+@scenario("huggingface")
+def a_loss_that_gathers_metrics_is_replayed_on_one_rank(_):
+    assert_skips_exactly(HuggingFaceGathering, {1: "input"}, [1], count=3)
 
 
 @scenario()

@@ -1,11 +1,13 @@
 """The guard's five promises, held against every entry point. States are compared bit for bit."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
 
 from surefoot import TrainingDiverged, all_finite, load_incidents
-from surefoot._guard import explaining
+from surefoot._guard import diagnoser
 from tests.guard.rigs import FAULTS, line_of, make_batches, without
 from tests.integrations.entry_points import ENTRY_POINTS, Model, StepRun, failing_at
 
@@ -36,11 +38,14 @@ def actions(run):
 
 
 @every_setting
-def test_a_healthy_run_equals_the_unguarded_run(run, settings):
+def test_a_healthy_run_equals_the_unguarded_run(run, settings, recwarn):
+    warnings.simplefilter("always")
     expected = run(**settings).train(make_batches(12)).state()
+    usual_warnings = {str(warning.message) for warning in recwarn}
     guarded = run(guard=ROLLBACK, **settings).train(make_batches(12))
     assert guarded.state() == expected
     assert not guarded.incidents
+    assert {str(warning.message) for warning in recwarn} == usual_warnings
 
 
 @every_entry_point
@@ -165,8 +170,7 @@ def test_a_failure_to_diagnose_or_to_write_changes_no_verdict(run, tmp_path, mon
     def fail(*args, **kwargs):
         raise RuntimeError("a bug in the diagnosis")
 
-    monkeypatch.setattr(explaining, "diagnose", fail)
-    monkeypatch.setattr(explaining.Trace, "explain", fail)
+    monkeypatch.setattr(diagnoser, "diagnose_step", fail)
     (tmp_path / "taken").touch()
     batches = make_batches(5, {2: "input"})
     expected = run().train(without(batches, [2])).state()

@@ -3,6 +3,7 @@
 import json
 import math
 import pickle
+import warnings
 from pathlib import Path
 
 import pytest
@@ -16,17 +17,30 @@ from surefoot import TrainingDiverged, all_finite
 from surefoot.integrations.huggingface import GuardCallback
 from tests.guard.rigs import make_batches, plain, seed_everything, state_of, without
 from tests.integrations.entry_points import (
+    AfterUpdate,
     HuggingFaceRun,
-    Model,
     Repeatable,
     failing_at,
     forget_accelerate,
+    in_order,
     training_arguments,
 )
 
 
 def logged(run, name):
     return [entry[name] for entry in run.trainer.state.log_history if name in entry]
+
+
+def test_a_healthy_run_with_the_trainers_own_optimizer_and_scheduler_gets_no_new_warning(recwarn):
+    warnings.simplefilter("always")
+    seen = []
+    for guard in (None, {}):
+        run = HuggingFaceRun(guard=guard)
+        run.optimizer = run.scheduler = None
+        run.build(make_batches(3)).trainer.pop_callback(AfterUpdate)
+        run.trainer.train()
+        seen.append({str(warning.message) for warning in recwarn})
+    assert seen[1] == seen[0]
 
 
 class TestLogging:
@@ -42,9 +56,9 @@ class TestLogging:
 
     def test_a_mean_over_several_steps_is_of_the_good_ones(self):
         batches = make_batches(4, {3: "input"})
-        losses = logged(HuggingFaceRun().train(batches[:3], logging_steps=1), "loss")
+        (mean,) = logged(HuggingFaceRun().train(batches[:3], logging_steps=3), "loss")
         run = HuggingFaceRun(guard={}).train(batches, logging_steps=4)
-        assert logged(run, "loss") == [pytest.approx(sum(losses) / 3)]
+        assert logged(run, "loss") == [mean]
         assert all_finite(run.trainer.state.log_history)
 
     def test_counts_reach_the_reporting_callbacks(self):
@@ -154,7 +168,7 @@ def train_gpt2(data, callback=None, compute_loss_func=None, **settings):
     trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=data, compute_loss_func=compute_loss_func)
     if callback:
         trainer.add_callback(callback)
-    trainer.train()
+    in_order(trainer).train()
     return state_of(trainer.model, trainer.optimizer, trainer.lr_scheduler)
 
 
@@ -183,7 +197,7 @@ def test_a_short_last_window_is_skipped_and_the_next_epoch_goes_on():
 def test_after_training_nothing_is_hooked_and_a_second_run_starts_afresh():
     run = HuggingFaceRun(guard={}).train(make_batches(3, {1: "input"}))
     assert not run.optimizer._optimizer_step_pre_hooks
-    assert not vars(run.trainer).keys() & {"training_step", "log", "save_model", "_save_checkpoint", "_run_epoch"}
+    assert not vars(run.trainer).keys() & {"training_step", "log", "save_model", "_save_checkpoint", "compute_loss"}
     assert len(pickle.loads(pickle.dumps(run.guarded)).incidents) == 1
     run.trainer.train()
     assert [incident.step for incident in run.incidents] == [1]
@@ -196,17 +210,6 @@ def test_an_exception_in_the_model_unhooks_the_guard():
         run.train(batches)
     assert run.guarded.guard is None
     assert not run.optimizer._optimizer_step_pre_hooks
-
-
-@pytest.mark.parametrize(("flag", "name"), [("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "FSDP1")])
-def test_an_unsupported_set_up_is_refused_by_name_as_the_trainer_is_built(flag, name):
-    class Unsupported(Trainer):
-        def create_accelerator_and_postprocess(self):
-            super().create_accelerator_and_postprocess()
-            setattr(self, flag, True)  # Accelerate turns these on only beside a GPU
-
-    with pytest.raises(ValueError, match=f"cannot guard a run that uses {name}"):
-        Unsupported(Model(), training_arguments(), callbacks=[GuardCallback()])
 
 
 def test_a_compiled_model_is_skipped_exactly_and_diagnosed():

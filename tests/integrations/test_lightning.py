@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
+from lightning.pytorch.strategies import XLAStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.optim import lr_scheduler
@@ -176,8 +176,8 @@ class TestCheckpoints:
             trainer.save_checkpoint(f"{index}.ckpt")
 
         run = LightningRun(guard={}, accumulate=3)
-        run.train(make_batches(6, {0: "buffer", 4: "input"}), [LambdaCallback(on_train_batch_end=save)])
-        assert all(all_finite(torch.load(f"{index}.ckpt")["state_dict"]) for index in range(6))
+        run.train(make_batches(9, {0: "buffer", 4: "input"}), [LambdaCallback(on_train_batch_end=save)])
+        assert all(all_finite(torch.load(f"{index}.ckpt")["state_dict"]) for index in range(9))
         assert [(i.step, i.diagnosis.samples) for i in run.incidents] == [(0, [2]), (1, [2])]
 
     @pytest.mark.parametrize("weights_only", [False, True])
@@ -196,7 +196,8 @@ class TestCheckpoints:
     def test_after_damage_nothing_is_saved_until_the_model_is_mended(self):
         run = LightningRun(guard={}, make_optimizer=failing_at(1))
         good = copy.deepcopy(run.model.state_dict())
-        callbacks = [OnExceptionCheckpoint("saved"), ModelCheckpoint("saved", save_on_exception=True)]
+        callbacks = [OnExceptionCheckpoint("saved"), ModelCheckpoint("saved")]
+        callbacks[1].save_on_exception = True  # Lightning 2.2 has no such argument
         with pytest.raises(TrainingDiverged, match="The state is damaged"):
             run.train(make_batches(3), callbacks, enable_checkpointing=True)
         with pytest.raises(TrainingDiverged, match="Nothing was saved"):
@@ -237,10 +238,11 @@ class Gan(lightning.LightningModule):
         self.update(for_generator, -self.critic(fake)[0].mean() + batch["weight"].log().mean())
 
     def update(self, optimizer, loss):
-        with self.toggled_optimizer(optimizer):
-            optimizer.zero_grad()
-            self.manual_backward(loss)
-            optimizer.step()
+        self.toggle_optimizer(optimizer)
+        optimizer.zero_grad()
+        self.manual_backward(loss)
+        optimizer.step()
+        self.untoggle_optimizer(optimizer)
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters()) for part in (self.critic, self.generator)]
@@ -365,11 +367,10 @@ def test_a_second_fit_carries_on_and_a_new_trainer_starts_afresh():
     assert [incident.step for incident in run.incidents] == [2]
 
 
-@pytest.mark.parametrize(("kind", "name"), [(DeepSpeedStrategy, "DeepSpeed"), (FSDPStrategy, "FSDP1")])
-def test_an_unsupported_strategy_is_refused_by_name(kind, name):
+def test_an_unsupported_strategy_is_refused_by_name():
     run = LightningRun(guard={}).build()
-    run.trainer._accelerator_connector.strategy = kind.__new__(kind)  # Lightning builds these only beside a GPU
-    with pytest.raises(ValueError, match=f"cannot guard a run that uses {name}"):
+    run.trainer._accelerator_connector.strategy = XLAStrategy.__new__(XLAStrategy)  # it is built only beside a TPU
+    with pytest.raises(ValueError, match="cannot guard a run that uses XLA"):
         run.guarded.setup(run.trainer, run.module, "fit")
 
 

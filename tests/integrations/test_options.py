@@ -1,9 +1,13 @@
+import inspect
 import pickle
 import subprocess
 import sys
 
 import pytest
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.demos.boring_classes import BoringModel
 
+from surefoot import Guard
 from surefoot.integrations import huggingface, lightning
 
 both = pytest.mark.parametrize("framework", [lightning, huggingface], ids=["lightning", "huggingface"])
@@ -24,6 +28,29 @@ def test_callbacks_can_be_sent_to_a_spawned_process(framework):
     callbacks = [framework.GuardCallback(on_fault="skip"), framework.CheckGradients("test")]
     guard, check = pickle.loads(pickle.dumps(callbacks))
     assert (guard.incidents, list(check.modes)) == ([], ["test"])
+
+
+@both
+def test_the_signature_has_the_guards_options_and_defaults(framework):
+    def options(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name: (each.annotation, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+    found = ("scheduler", "scaler", "process_group")
+    assert options(framework.GuardCallback) == {
+        name: each for name, each in options(Guard).items() if name not in found
+    }
+
+
+def test_lightning_cli_takes_the_options_as_init_args(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    options = {"on_fault": "skip", "directory": "elsewhere"}
+    callback = {"class_path": "surefoot.integrations.lightning.GuardCallback", "init_args": options}
+    cli = LightningCLI(BoringModel, args={"trainer": {"callbacks": [callback], "max_steps": 1}}, run=False)
+    guards = []
+    cli.model.on_train_start = lambda: guards.append(repr(cli.trainer.callbacks[0].guard))
+    cli.trainer.fit(cli.model)
+    assert "on_fault='skip'" in guards[0]
 
 
 def test_a_missing_extra_says_how_to_install_it():

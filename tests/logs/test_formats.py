@@ -9,8 +9,8 @@ from torch.utils.tensorboard import SummaryWriter
 from transformers import TrainerState
 
 from surefoot._errors import UsageError
-from surefoot._logs import read_curve
 from surefoot._logs.files import MAX_BYTES
+from tests.logs.reading import read_curve
 
 ROWS = [{"step": 10, "loss": 2.5, "grad_norm": 1.0}, {"step": 20, "loss": 0.125, "grad_norm": 3.0}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
@@ -42,6 +42,11 @@ def write_events(rows, new_style=False):
         f'{{"config": {{"lr": 1}}}}\n\n{LINES}{{"step": 30, "loss": null}}\n{{"step": 40, "loss": "n/a"}}',
         json.dumps(ROWS),
         json.dumps({"log_history": ROWS}),
+        json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+        json.dumps({"history": {name: {i: row[name] for i, row in enumerate(ROWS)} for name in ROWS[0]}}, indent=2),
+        "\n".join(
+            json.dumps({"step": r["step"], "tag": k, "value": r[k]}) for k in ("loss", "grad_norm") for r in ROWS
+        ),
         "\n".join(json.dumps({"step": row["step"], "train": row | {"step": None}}) for row in ROWS),
     ],
 )
@@ -60,6 +65,29 @@ def test_a_trainer_state_gives_the_training_loss_and_not_the_summary():
     history = [{"step": 0, "eval_loss": 9.0}, *ROWS, {"step": 20, "train_loss": 9.0}]
     TrainerState(log_history=history).save_to_json("trainer_state.json")
     assert_is_the_run(read_curve(Path()))
+
+
+def test_a_keras_history_is_read_by_epoch():
+    curve = read('{"accuracy": [0.5, 0.6], "loss": [2.5, NaN], "val_loss": [9, 9]}', "history.json")
+    assert (curve.unit, curve.steps, repr(curve.losses)) == ("epoch", [1, 2], "[2.5, nan]")
+
+
+@pytest.mark.parametrize("path", ["run", "run/metrics"])
+def test_an_mlflow_run_is_read_from_its_folder(path):
+    Path("run/metrics/train").mkdir(parents=True)
+    for name, key in (("train/loss", "loss"), ("grad_norm", "grad_norm"), ("val_loss", "step")):
+        Path("run/metrics", name).write_text("".join(f"1700000000000 {row[key]} {row['step']}\n" for row in ROWS))
+    assert_is_the_run(read_curve(Path(path)))
+
+
+def test_an_mlflow_metric_that_was_logged_without_steps_is_counted():
+    curve = read("1700000000000 2.5 0\n1700000000001 0.125 0\n", "nll")
+    assert (curve.steps, curve.losses) == ([1, 2], [2.5, 0.125])
+
+
+def test_an_unknown_format_gets_the_list_of_those_that_are_read():
+    with pytest.raises(UsageError, match=r"These formats are read: console output .* TensorBoard"):
+        read("<html>\n<p>Not found</p>\n</html>\n", "log.txt")
 
 
 def test_a_dead_transformers_run_reads_as_nan():
@@ -100,10 +128,13 @@ def test_an_event_file_that_is_cut_short_is_noted():
     [
         ("a.jsonl", b'{"loss": 1}\n{oops\n{"loss": 1}\n', "line 2 is not valid JSON"),
         ("a.jsonl", b'{"loss": 1}\n[2]\n', "line 2 is not a JSON object"),
-        ("a.jsonl", b'{"loss": [1, 2]}\n', "line 1, under 'loss': [1, 2] is not a number"),
+        ("a.jsonl", b'{"loss": [1, 2]}\n{"loss": 1}', "line 1, under 'loss': [1, 2] is not a number"),
         ("a.jsonl", b'{"loss": true}\n', "True is not a number"),
         ("a.json", b'{\n"log_history": [{"loss": 1}', "line 2 is not valid JSON"),
-        ("a.json", b'{\n"epoch": 1}', "'log_history' list"),
+        ("a.json", b'{\n"epoch": 1}', "no column is named like a loss"),
+        ("a.json", b"3", "neither a list of rows nor a list for each metric"),
+        ("a.txt", b"Downloading the data\nDone in 3 s\n", "read as a table"),
+        ("loss", b"1700000000000 2.5 1\n1700000000001 2.4\n", "line 2 of 'loss' is not a time, a value and a step"),
         ("a.json", b'{"log_history": []}', "no logged values"),
         pytest.param("a.json", b"[" * 100_000, "nested too deeply", id="deep"),
         pytest.param("a.json", b'[{"loss": ' + b"9" * 5000 + b"}]", "too many digits", id="digits"),

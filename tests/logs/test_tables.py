@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot._errors import UsageError
-from surefoot._logs import read_curve
+from surefoot._logs import check_runs, read_runs
+from tests.logs.reading import read_curve
 
 
 def read(text, **options):
@@ -39,12 +40,21 @@ def read(text, **options):
         "step,train_loss_epoch,train_loss_step\n10,,2.5\n2000,,0.125\n2000,9,\n",
         "_step,trainer/global_step,Train/Loss,loss_scale\n0,10,2.5,1024\n1,2000,0.125,1024\n",
         "Iteration,valLoss,ce_loss\n10,9,2.5\n2000,9,0.125\n",
+        "step,loss\n10,np.float32(2.5)\n2000,np.float64(0.125)\n",
+        "Final loss: 0.125\nstep,loss,lr\n10,2.5\n2000,0.125\n",
+        "run_id,key,value,step\na,acc,0.1,10\na,loss,2.5,10\na,val_loss,9,10\na,Loss,0.125,2000\n",
+        "step\tkey\tvalue\n10\tloss\t2.5\n2000\tloss\t0.125\n",
+        "step,dataset,loss\n10,test,2.5\n2000,test,0.125\n",
         "epoch,loss\n10,2.5\n2000,0.125\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_is_written(text):
     curve = read(text)
     assert (curve.steps, curve.losses, curve.notes) == ([10, 2000], [2.5, 0.125], [])
+
+
+def test_thousands_may_be_grouped_by_points():
+    assert read("step;loss\n1;1.250,5\n").losses == [1250.5]
 
 
 def test_options_name_the_columns_in_any_case():
@@ -59,7 +69,8 @@ def test_gradient_norms_in_rows_of_their_own_join_the_loss_by_step():
 def test_the_rows_of_a_resumed_run_replace_the_earlier_ones():
     curve = read("step,loss\n1,5\n2,4\n3,nan\n2,3\n3,2\n4,1\n")
     assert (curve.steps, curve.losses) == ([1, 2, 3, 4], [5, 3, 2, 1])
-    assert curve.notes[0].endswith("resume: 2 (1 with a non-finite loss).")
+    assert curve.notes[0].endswith("resume: 2.")
+    assert list(curve.replaced) == [3]
 
 
 @pytest.mark.parametrize("first", [0, 1])
@@ -119,10 +130,14 @@ def test_every_float_is_read_back_exactly(losses, separator):
     assert repr(read(text).losses) == repr(losses)
 
 
-@given(st.lists(st.sampled_from([*',;\t \n\n\n"#{}[]:12', "step", "loss", "epoch", "nan", "1e999"])))
-def test_any_text_gives_a_curve_or_a_usage_error(pieces):
+PIECES = [*',;\t \n\n\n"#{}[]:/012', "step", "loss", "epoch", "fold", "val", "key", "value", "lr", "nan", "1e999"]
+
+
+@given(st.lists(st.sampled_from(PIECES)))
+def test_any_text_gives_a_verdict_or_a_usage_error(pieces):
+    Path("log.csv").write_text("".join(pieces))
     try:
-        curve = read("".join(pieces))
+        verdicts = check_runs(read_runs(Path("log.csv")))
     except UsageError:
         return
-    assert len(curve.steps) == len(curve.losses) > 0
+    assert all(len(verdict.curve.steps) == len(verdict.curve.losses) > 0 for verdict in verdicts)

@@ -9,7 +9,7 @@ def test_the_plain_loop(capsys, caplog):
     output = capsys.readouterr().out
     assert float(re.search(r"Epoch 2: loss (\S+)", output)[1]) < 0.4
     assert "48 steps, 3 skipped" in output
-    assert "from sample 17 of this batch" in caplog.text
+    assert "for dataset row 401 (sample 17 of this batch)" in caplog.text
 
 
 def test_fsdp2_under_torchrun(tmp_path):

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from transformers import BatchEncoding
 
-from surefoot._tensors.buffers import SavedBuffers
-from surefoot._tensors.randomness import RandomState
+from surefoot._state.buffers import SavedBuffers
+from surefoot._state.rng import RNGState
 from surefoot._tensors.trees import clone_tree, leaves
 
 
@@ -22,11 +22,11 @@ def draw():
 @pytest.mark.parametrize("earlier_draws", [0, 1, 2])
 def test_random_state_survives_storage(earlier_draws):
     for _ in range(earlier_draws):
-        RandomState.capture()
+        RNGState.capture()
         draw()
-    stored = RandomState.capture().to_tensors()
+    stored = RNGState.capture().to_tensors()
     expected = draw(), draw()
-    RandomState.from_tensors(stored).restore()
+    RNGState.from_tensors(stored).restore()
     assert (draw(), draw()) == expected
 
 
@@ -73,7 +73,7 @@ def test_buffers_come_back_when_written_replaced_resized_or_first_set():
     module.written.fill_(math.nan)
     module.replaced = module.unset = torch.zeros(5)
     module.resized.resize_(7).zero_()
-    assert [name for name, _ in saved.spoilt()] == ["written"]
+    assert [name for name, _ in saved.newly_nonfinite()] == ["written"]
     saved.restore()
     assert [buffer.tolist() for buffer in module.buffers()] == [[1, 1]] * 4
 

@@ -87,7 +87,7 @@ def test_a_callback_that_spoils_a_step_is_part_of_its_replay(spoil):
 def test_a_callback_that_fails_in_the_replay_does_not_end_the_run(caplog):
     trainer = fitted(batches(bad=[1]), add_to_loss(lambda state: 1 / (not state.replaying)), on_fault="skip")
     assert trainer.state.history[0]["skipped"] == 1
-    assert "could not be computed again" in caplog.text
+    assert "could not be diagnosed" in caplog.text
 
 
 def test_incidents_and_step_numbers_carry_over_to_the_next_fit():

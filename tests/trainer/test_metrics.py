@@ -52,10 +52,13 @@ def test_named_metrics_have_their_usual_values():
         "test_mse": 5,
     }
     assert scored([[0.0, 1.0]] * 3, [1, 0, -100], "accuracy")["test_accuracy"] == 0.5
+    assert scored([[0.0, 1.0]] * 2, [[0.3, 0.7], [0.9, 0.1]], "acc")["test_acc"] == 0.5
 
 
 def test_a_metric_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match="Accuracy needs class scores"):
         scored([[0.5], [0.5]], [1, 0], "acc")
+    with pytest.raises(ValueError, match="Accuracy needs class scores"):
+        scored([[0.5, 0.1]], [[1.0, 1.0]], "acc")
     with pytest.raises(ValueError, match="'eq' must return one number"):
         scored([1, 2], [1, 0], torch.eq)

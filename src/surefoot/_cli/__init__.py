@@ -11,8 +11,10 @@ from rich.console import Console
 from surefoot._errors import IncidentError, UsageError
 from surefoot._extras import MissingExtra
 from surefoot._records.text import printable
+from surefoot._versions import UnsupportedVersion
 
 _COMMANDS = {
+    "run": "run a training script with every optimizer guarded, and no edit",
     "demo": "watch a small run die of a NaN, and the same run survive it",
     "show": "print the incidents in a folder",
     "report": "write the incidents in a folder as one HTML page",
@@ -22,7 +24,17 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names and source lines may not fit the locale
+    try:
+        args = _parse(sys.argv[1:] if argv is None else argv)
+        return int(args.run(args))
+    except (UsageError, IncidentError, MissingExtra, UnsupportedVersion) as error:
+        Console(stderr=True).out(f"surefoot: {printable(str(error))}", highlight=False)
+        return 2
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="surefoot", description="Keeps PyTorch training runs from being lost to numerical failure."
     )
@@ -33,11 +45,4 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = import_module(f"{__name__}.{name}")
             command.configure(subparser)
             subparser.set_defaults(run=command.run)
-    args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # names and source lines may not fit the locale
-    try:
-        return int(args.run(args))
-    except (UsageError, IncidentError, MissingExtra) as error:
-        Console(stderr=True).out(f"surefoot: {printable(str(error))}", highlight=False)
-        return 2
+    return parser.parse_args(argv)

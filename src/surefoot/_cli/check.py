@@ -9,53 +9,64 @@ from rich.console import Console
 from rich.table import Table
 
 from surefoot._cli.check_plots import STYLES, draw_in_terminal, save_plot
-from surefoot._detect import Detector, Event
-from surefoot._logs import Curve, read_curve
+from surefoot._detect import Event
+from surefoot._logs import FORMATS, Curve, Verdict, check_runs, read_runs
 from surefoot._records.text import printable
 
 _EVENTS_SHOWN = 20
+_RUNS_SHOWN = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 0 for a healthy log or spikes alone, 1 for worse, and 2 for bad input."
-    parser.add_argument(
-        "log",
-        type=Path,
-        metavar="LOG",
-        help="a CSV, TSV, JSON Lines, trainer_state.json or TensorBoard event file, or a run's folder",
-    )
-    for option, what in (("--loss", "loss"), ("--step", "step"), ("--grad-norm", "gradient norm")):
-        parser.add_argument(option, metavar="COLUMN", help=f"the {what} (default: found by its name)")
+    parser.epilog = "Exits with 0 for a healthy log or spikes alone, 1 for worse, and 2 for bad or ambiguous input."
+    parser.add_argument("log", type=Path, metavar="LOG", help=f"a file, or a run's folder. It reads {FORMATS}")
+    for option, what in (
+        ("--loss", "the loss"),
+        ("--step", "the step"),
+        ("--grad-norm", "the gradient norm"),
+        ("--by", "what tells runs apart, such as a fold"),
+    ):
+        parser.add_argument(option, metavar="COLUMN", help=f"{what} (default: found by its name)")
+    parser.add_argument("--repeats", choices=("run", "epoch", "resume"), help="what a step that comes again means")
+    parser.add_argument("--blank", choices=("nan", "skip"), help="what a step without a loss means")
     parser.add_argument("--json", action="store_true", help="print the events as JSON")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="save a plot as .png, .svg or .pdf")
 
 
 def run(args: argparse.Namespace) -> int:
-    curve = read_curve(args.log, step=args.step, loss=args.loss, grad_norm=args.grad_norm)
-    detector = Detector()
-    events = list(filter(None, map(detector.update, curve.steps, curve.losses, curve.grad_norms)))
-    failure = next((event for event in events if event.kind != "spike"), None)
+    options = {name: getattr(args, name) for name in ("step", "loss", "grad_norm", "by", "repeats", "blank")}
+    verdicts = check_runs(read_runs(args.log, **options))
+    ranked = sorted(verdicts, key=lambda verdict: (not verdict.failure, not verdict.events))
+    curve, events, failure, _ = ranked[0]
     if args.plot:
         save_plot(curve, events, args.plot)
-    console = Console(stderr=args.json, markup=False, emoji=False, highlight=False)
+    console = Console(stderr=args.json, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if args.json:
-        print(json.dumps({"events": [{"kind": e.kind, "step": e.step, "onset": e.onset} for e in events]}))
+        print(json.dumps({"events": [_as_json(v.curve, event) for v in verdicts for event in v.events]}))
     else:
-        console.print(printable(_heading(args.log, curve)), end="\n\n", soft_wrap=True)
-        console.print(draw_in_terminal(curve, events, console), end="\n\n", soft_wrap=True)
+        console.print(printable(_heading(args.log, curve)), end="\n\n")
+        console.print(draw_in_terminal(curve, events, console), end="\n\n")
         if events:
-            console.print(_table(events), "")
-        console.print(_verdict(failure, events), style="bold", soft_wrap=True)
-    if detector.unsettled and failure is None:
-        curve.notes.append("The log ends in a rise that is too short to judge.")
-    for note in curve.notes:
-        console.print(printable(note), style="dim", soft_wrap=True)
+            console.print(_table(events), "", soft_wrap=False)
+    for verdict in ranked[:_RUNS_SHOWN]:
+        if verdict.failure or not args.json:
+            console.print(printable(_sentence(verdict)), style="bold")
+    if len(verdicts) > _RUNS_SHOWN:
+        console.print(f"{sum(bool(v.failure) for v in verdicts):,} of {len(verdicts):,} runs failed.", style="bold")
+    notes = dict.fromkeys([*(note for verdict in verdicts for note in verdict.notes), *curve.notes])
+    for note in list(notes)[-_RUNS_SHOWN:]:
+        console.print(printable(note), style="dim")
     return int(failure is not None)
+
+
+def _as_json(curve: Curve, event: Event) -> dict[str, object]:
+    return {"kind": event.kind, "step": event.step, "onset": event.onset} | ({"run": curve.name} if curve.name else {})
 
 
 def _heading(path: Path, curve: Curve) -> str:
     names = ", ".join(repr(name) for name in curve.columns if name)
-    return f"{path.name}: steps {curve.steps[0]:,} to {curve.steps[-1]:,}, {len(curve.steps):,} logged ({names})"
+    title = ", ".join(filter(None, (path.name, curve.name)))
+    return f"{title}: {curve.unit}s {curve.steps[0]:,} to {curve.steps[-1]:,}, {len(curve.steps):,} logged ({names})"
 
 
 def _table(events: list[Event]) -> Table:
@@ -73,14 +84,6 @@ def _table(events: list[Event]) -> Table:
     return table
 
 
-def _verdict(failure: Event | None, events: list[Event]) -> str:
-    if failure is None:
-        return f"No divergence and no non-finite loss{', only spikes' if events else ''}."
-    if failure.kind == "divergence":
-        return (
-            f"The run diverged, which was clear at step {failure.step:,}. "
-            f"Resume from a checkpoint before step {failure.onset:,}."
-        )
-    value = "gradient norm" if math.isfinite(failure.loss) else "loss"
-    since = f" The trouble began at step {failure.onset:,}." if failure.onset < failure.step else ""
-    return f"The {value} was not finite at step {failure.step:,}.{since}"
+def _sentence(verdict: Verdict) -> str:
+    healthy = f"No divergence and no non-finite loss{', only spikes' if verdict.events else ''}."
+    return ": ".join(filter(None, (verdict.curve.name, verdict.failure or healthy)))

@@ -82,7 +82,7 @@ def save_plot(curve: Curve, events: Sequence[Event], path: Path) -> None:
                     "label": kind.replace("_", "-"),
                 }
                 axes.broken_barh(spans, (0, 1), transform=axes.get_xaxis_transform(), **look)
-    stack[-1].set_xlabel("step")
+    stack[-1].set_xlabel(curve.unit)
     if events:
         stack[0].legend(loc="upper right")
     try:

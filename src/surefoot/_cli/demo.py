@@ -2,14 +2,16 @@
 
 import argparse
 import logging
-import math
-import shlex
+import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 
+from surefoot._extras import needs_extra
 from surefoot._records.text import printable
 
 
@@ -19,39 +21,47 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Train the same network twice, without a guard and with one."""
-    from surefoot._cli.digits import (
-        BLANK_SCANS,
-        Training,
-    )  # here, a missing extra is reported and --help works
+    """Train the same network without a guard, under `surefoot run`, and with the one line."""
+    with needs_extra("demo"):  # here, a missing extra is reported and --help works
+        from surefoot._cli import digits
     from surefoot._guard import Guard
 
     console = Console(highlight=False)
-    console.out(f"Training on handwritten digits. {BLANK_SCANS} of the scans are blank.")
+    console.out(f"digits.py trains on handwritten digits. {len(digits.BLANK_ROWS)} of the scans are blank.")
 
-    console.out("\nWithout surefoot", style="bold")
-    plain = Training()
-    losses = plain.fit(plain.batches())
-    died = next(step for step, loss in enumerate(losses) if math.isnan(loss))
-    console.out(f"The loss is NaN from step {died} on. Test accuracy: {plain.accuracy():.1%}", style="red")
+    console.out("\n$ python digits.py", style="bold")
+    training = digits.Training()
+    accuracy = training.run()
+    is_ruined = any(parameter.isnan().any() for parameter in training.model.parameters())
+    console.out(accuracy + ". The weights are NaN." * is_ruined, style="red")
 
-    console.out("\nWith surefoot", style="bold")
-    guarded = Training()
-    guard = Guard(guarded.model, guarded.optimizer, on_fault="skip", directory=args.directory)
-    with guard, _unlogged():
-        guarded.fit(guard.watch(guarded.batches()), observe=guard.observe)
-    first = next(incident for incident in guard.incidents if incident.kind == "fault")
-    console.out(first)
-    skipped = "Skipped {skips} of {steps:,} steps.".format(**guard.counts)
-    console.out(f"{skipped} Test accuracy: {guarded.accuracy():.1%}", style="green")
-    if first.directory:
-        console.out(printable(f"\nSee them all with: surefoot show {shlex.quote(str(args.directory))}"))
+    console.out("\n$ surefoot run digits.py", style="bold")
+    command = [sys.executable, "-m", "surefoot", "run", "--directory", args.directory, "-m", digits.__name__]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        console.out(printable(done.stderr))
+        return 1
+    console.out(printable(_without_repeats(done.stderr)))
+    console.out(done.stdout.strip(), style="green")
+
+    console.out('\nOr add one line: guard = surefoot.Guard(model, optimizer, on_fault="skip")', style="bold")
+    training = digits.Training()
+    with Guard(training.model, training.optimizer, on_fault="skip", directory=None) as guard, _unlogged():
+        accuracy = training.run()
+    console.out("Skipped {skips} of {steps:,} steps. ".format(**guard.counts) + accuracy, style="green")
     return 0
+
+
+def _without_repeats(log: str) -> str:
+    """Keep the first incident and the summary."""
+    entries = re.split(r"\n(?=\S)", log.strip())
+    first = [entry for entry in entries if entry.startswith("Step")][:1]
+    return "\n".join([*first, "...", entries[-1]])
 
 
 @contextmanager
 def _unlogged() -> Iterator[None]:
-    """The guard logs every skip as a warning, and one is enough to read here."""
+    """The guard logs every skip as a warning, and one has been shown already."""
     logger = logging.getLogger("surefoot")
     level = logger.level
     logger.setLevel(logging.ERROR)

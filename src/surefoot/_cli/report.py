@@ -6,8 +6,9 @@ from pathlib import Path
 from rich.console import Console
 
 from surefoot._errors import UsageError
-from surefoot._incidents import load_readable, raise_together
+from surefoot._incidents import raise_together
 from surefoot._records.text import printable
+from surefoot._report.contents import read_folder
 from surefoot._report.tables import tally
 
 
@@ -23,14 +24,14 @@ def run(args: argparse.Namespace) -> int:
     """Write the page for the incidents that open, and then fail if any did not."""
     from surefoot._report.page import render_page  # here, a missing extra is reported and --help works
 
-    incidents, errors = load_readable(args.directory)
-    if incidents or not errors:
-        page = render_page(incidents, title=args.directory.resolve().name, errors=errors)
+    contents = read_folder(args.directory)
+    if contents.incidents or not contents.errors:
+        page = render_page(contents, title=args.directory.resolve().name)
         try:
             args.output.parent.mkdir(parents=True, exist_ok=True)
             args.output.write_text(page, encoding="utf-8")
         except OSError as error:
             raise UsageError(f"Cannot write {args.output}: {error.strerror}.") from error
-        Console().out(printable(f"Wrote {args.output}: {tally(incidents)}."), highlight=False)
-    raise_together(errors)
+        Console().out(printable(f"Wrote {args.output}: {tally(contents.incidents)}."), highlight=False)
+    raise_together(contents.errors)
     return 0

@@ -1,6 +1,6 @@
 """Learns what is normal for a run, and from that how large a rise of the loss must be to matter.
 
-The yardsticks are the loss's noise, its size, and its progress since the start. Each is a difference of
+The measures are the loss's noise, its size, and its progress since the start. Each is a difference of
 losses or a loss, so the verdicts do not depend on the loss's unit.
 """
 
@@ -12,7 +12,7 @@ from statistics import median
 _OPENING_ROWS = 5
 _WINDOW_SHARE = 8  # averages cover an eighth of the run, because a young run changes fast
 _LONGEST_WINDOW = 100
-_STEEP = 5.0
+_LARGE_GRADIENT = 5.0
 
 
 @dataclass(slots=True)
@@ -26,7 +26,7 @@ class Baseline:
     level: float = 0.0  # a moving average of the loss
     loss: float = 0.0  # the best level, which follows a rise only at the pace of the whole run
     noise: float = 0.0  # the mean change from one row to the next
-    blip: float = 0.0  # the highest rise that came to nothing, slowly forgotten
+    max_benign_rise: float = 0.0  # the highest rise that came to nothing, slowly forgotten
     grad_norm: float = 0.0
 
     def open(self, loss: float) -> None:
@@ -45,30 +45,30 @@ class Baseline:
         self.level = level = self.level + weight * (loss - self.level)
         self.loss = level if level < self.loss else self.loss + (level - self.loss) / rows
         self.noise += weight / 2 * (abs(loss - self.latest) - self.noise)
-        self.blip -= weight / 10 * self.blip
+        self.max_benign_rise -= weight / 10 * self.max_benign_rise
         self.latest = loss
         if grad_norm:
             usual = self.grad_norm or grad_norm
-            self.grad_norm = usual + weight * (min(grad_norm, _STEEP * usual) - usual)
+            self.grad_norm = usual + weight * (min(grad_norm, _LARGE_GRADIENT * usual) - usual)
 
-    def is_steep(self, grad_norm: float) -> bool:
+    def is_large_gradient(self, grad_norm: float) -> bool:
         """Say whether a gradient norm is far above the usual one."""
-        return grad_norm > _STEEP * self.grad_norm > 0
+        return grad_norm > _LARGE_GRADIENT * self.grad_norm > 0
 
-    def gate(self) -> float:
+    def high_threshold(self) -> float:
         """Return the rise above which a row is high."""
-        return max(2 * self.noise, 0.04 * self._size(), 0.02 * self._progress(), 0.1 * self._surplus())
+        return max(2 * self.noise, 0.04 * self._size(), 0.02 * self._progress(), 0.1 * self._excess_progress())
 
-    def stake(self) -> float:
+    def divergence_threshold(self) -> float:
         """Return the rise that counts as having lost the run's progress."""
-        return max(4 * self.noise, self._size(), 0.5 * self._progress(), self.blip)
+        return max(4 * self.noise, self._size(), 0.5 * self._progress(), self.max_benign_rise)
 
-    def spike_heights(self) -> tuple[float, float]:
+    def spike_thresholds(self) -> tuple[float, float]:
         """Return the rise that makes a spike of a few rows, and the rise that makes one of a single row."""
         size = self._size()
         # Noise that rivals the loss comes from small batches. It has a long tail, which takes time to learn.
         tail = 1 + min(10 * self.noise / size, 2) + min(self.noise / size, 1) ** 2 * 2000 / self.rows
-        unusual = max(6 * tail * self.noise, 0.4 * self._surplus(), self.blip)
+        unusual = max(6 * tail * self.noise, 0.4 * self._excess_progress(), self.max_benign_rise)
         notable = max(0.12 * size, 0.05 * self._progress())
         return max(notable, unusual), max(notable, 2 * unusual)
 
@@ -80,6 +80,6 @@ class Baseline:
         size = abs(self.loss)
         return min(size, max(4 * self._progress(), 200 * self.noise, size / 100)) or sys.float_info.min
 
-    def _surplus(self) -> float:
+    def _excess_progress(self) -> float:
         """Return the progress that dwarfs the loss. Near zero, ten times the loss is still a small loss."""
         return self._progress() - 5 * max(self.loss, 0.0)

@@ -7,9 +7,11 @@ from typing import Any
 
 from surefoot._detect.baseline import Baseline
 from surefoot._detect.event import Event, Kind
-from surefoot._detect.excursion import Excursion
+from surefoot._detect.loss_rise import LossRise
 
 _STATE_VERSION = 1
+_STORED_KEYS = {"max_benign_rise": "blip", "spike_rows": "tall_rows"}
+_FIELDS = {key: name for name, key in _STORED_KEYS.items()}
 _LARGEST_LOSS = 1e300  # beyond this the estimates would overflow, so it counts as infinite
 _SETTLING_STEPS, _SETTLING_LEEWAY = 30, 5  # a few calm rows can make a noisy run look quiet
 _OVERFLOW_STEPS = 20  # a loss scaler halves its scale at each overflow, so its overflows end sooner
@@ -42,13 +44,19 @@ class Detector:
         """Forget the run so far, as after a change of data or of the loss."""
         self._baseline = Baseline()
         self._steps = _Steps()
-        self._excursion: Excursion | None = None
+        self._rise: LossRise | None = None
         self._outage: _Outage | None = None
+
+    def accept_rise(self, loss: float) -> None:
+        """End the present rise, and take `loss` as normal. The progress since the start is still known."""
+        baseline, self._rise = self._baseline, None
+        baseline.loss = baseline.level = baseline.latest = loss
+        self._steps.calm = self._steps.latest
 
     @property
     def unsettled(self) -> bool:
         """Whether the loss is in a rise that may yet be a divergence, or has been judged one."""
-        return self._excursion is not None and self._excursion.is_serious
+        return self._rise is not None and self._rise.is_serious
 
     def update(self, step: int, loss: float, grad_norm: float | None = None) -> Event | None:
         """Take one step's readings. A rise gives at most one spike and then one divergence."""
@@ -63,9 +71,9 @@ class Detector:
         """Return a copy of the state, made of numbers, lists and dicts."""
         return {
             "version": _STATE_VERSION,
-            "baseline": asdict(self._baseline),
+            "baseline": _renamed(asdict(self._baseline), _STORED_KEYS),
             "steps": asdict(self._steps),
-            "excursion": asdict(self._excursion) if self._excursion else {},
+            "excursion": _renamed(asdict(self._rise), _STORED_KEYS) if self._rise else {},
             "outage": asdict(self._outage) if self._outage else {},
         }
 
@@ -73,9 +81,9 @@ class Detector:
         """Go on exactly as the detector that gave this state would have."""
         if (version := state.get("version")) != _STATE_VERSION:
             raise ValueError(f"The detector's state has version {version!r}; this one reads {_STATE_VERSION}.")
-        self._baseline = Baseline(**deepcopy(state["baseline"]))
+        self._baseline = Baseline(**_renamed(deepcopy(state["baseline"]), _FIELDS))
         self._steps = _Steps(**state["steps"])
-        self._excursion = Excursion(**state["excursion"]) if state["excursion"] else None
+        self._rise = LossRise(**_renamed(state["excursion"], _FIELDS)) if state["excursion"] else None
         self._outage = _Outage(**state["outage"]) if state["outage"] else None
 
     def _finite(self, step: int, loss: float, grad_norm: float) -> Event | None:
@@ -87,33 +95,33 @@ class Detector:
             baseline.open(loss)
             return None
         rise = loss - baseline.loss
-        if self._excursion is None:
+        if self._rise is None:
             leeway = _SETTLING_LEEWAY if step - steps.first < _SETTLING_STEPS else 1
-            # The gate is never below the noise, so most rows need not wait for it to be worked out.
-            if rise <= baseline.noise or rise <= leeway * baseline.gate():
-                if rise <= baseline.noise / 2 and not baseline.is_steep(grad_norm):
+            # The threshold is never below the noise, so most rows need not wait for it to be worked out.
+            if rise <= baseline.noise or rise <= leeway * baseline.high_threshold():
+                if rise <= baseline.noise / 2 and not baseline.is_large_gradient(grad_norm):
                     steps.calm = step
                 baseline.learn(loss, grad_norm)
                 return None
-            self._excursion = Excursion(step)
-        return self._judge(self._excursion, step, loss, grad_norm, gap)
+            self._rise = LossRise(step)
+        return self._judge(self._rise, step, loss, grad_norm, gap)
 
-    def _judge(self, excursion: Excursion, step: int, loss: float, grad_norm: float, gap: int) -> Event | None:
-        """Weigh a row of an excursion against the baseline, which stands still until the excursion ends."""
+    def _judge(self, loss_rise: LossRise, step: int, loss: float, grad_norm: float, gap: int) -> Event | None:
+        """Weigh a row of a rise against the baseline, which stands still until the rise ends."""
         baseline = self._baseline
-        rise, gate = loss - baseline.loss, baseline.gate()
-        excursion.vote(rise, gate)
-        if not excursion.votes:
-            self._excursion = None
-            baseline.blip = max(baseline.blip, excursion.peak)
-            baseline.learn(baseline.loss + gate)  # stands for the high rows, or the noise could never grow
+        rise, threshold = loss - baseline.loss, baseline.high_threshold()
+        loss_rise.vote(rise, threshold)
+        if not loss_rise.votes:
+            self._rise = None
+            baseline.max_benign_rise = max(baseline.max_benign_rise, loss_rise.peak)
+            baseline.learn(baseline.loss + threshold)  # stands for the high rows, or the noise could never grow
             baseline.learn(loss, grad_norm)
-        elif not excursion.diverged:
+        elif not loss_rise.diverged:
             age = step - self._steps.first
-            if excursion.becomes_divergence(rise, baseline, step=step, gap=gap, age=age):
+            if loss_rise.becomes_divergence(rise, baseline, step=step, gap=gap, age=age):
                 return self._event("divergence", step, self._steps.calm, loss)
-            if excursion.becomes_spike(rise, baseline, age=age, steep=baseline.is_steep(grad_norm)):
-                return self._event("spike", step, excursion.first_step, loss)
+            if loss_rise.becomes_spike(rise, baseline, age=age, large_gradient=baseline.is_large_gradient(grad_norm)):
+                return self._event("spike", step, loss_rise.first_step, loss)
         return None
 
     def _non_finite(self, step: int, loss: float, *, patience: int) -> Event | None:
@@ -126,3 +134,7 @@ class Detector:
 
     def _event(self, kind: Kind, step: int, onset: int, loss: float) -> Event:
         return Event(kind, step, onset, loss, self._baseline.loss if self._baseline.rows else math.nan)
+
+
+def _renamed(values: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {names.get(key, key): value for key, value in values.items()}

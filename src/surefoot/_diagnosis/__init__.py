@@ -1,9 +1,9 @@
-"""Explains a fault: the operation and line that made the bad value, the samples behind it, and the cure.
+"""Explains a fault: the operation and line that made the bad value, the samples behind it, and the fix.
 
-A `Trace` follows bad values through one pass. `diagnose` runs such passes in a sandbox, as experiments.
+`trace` follows non-finite values through one pass. `diagnose` runs such passes in a sandbox, on parts of the batch.
 """
 
-from surefoot._diagnosis.experiments import NOT_REPRODUCED, diagnose
-from surefoot._diagnosis.trace import Trace
+from surefoot._diagnosis.diagnose import NOT_REPRODUCED, diagnose, diagnose_step, find_samples
+from surefoot._diagnosis.invalid_arguments import rejects_a_value, suspects_of
 
-__all__ = ["NOT_REPRODUCED", "Trace", "diagnose"]
+__all__ = ["NOT_REPRODUCED", "diagnose", "diagnose_step", "find_samples", "rejects_a_value", "suspects_of"]

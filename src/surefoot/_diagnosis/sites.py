@@ -6,17 +6,21 @@ import linecache
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from types import FrameType
-from typing import Literal, NamedTuple
+from types import FrameType, SimpleNamespace
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 
+from surefoot._compat import graph
+from surefoot._compat.custom_functions import outside_functions
+from surefoot._compat.python import qualified_name
 from surefoot._records import Location
-from surefoot._tensors import graph
+from surefoot._state.modules import without_fsdp
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _TORCH = Path(torch.__file__).resolve().parent
@@ -27,6 +31,8 @@ _PLUMBING_PATHS = [
     _PACKAGE,
     *(_TORCH / name for name in (*_PLUMBING, "autograd", "utils", "nn/modules/module.py")),
 ]
+# A line that only starts a library's training loop, such as `trainer.train()`, says nothing about an operation.
+_TRAINING_LOOPS = ("train", "fit", "partial_fit", "learn")
 
 
 class Line(NamedTuple):
@@ -76,17 +82,12 @@ def _owner(filename: str) -> Literal["user", "library", "torch", "plumbing"]:
 def _frames() -> Iterator[FrameType]:
     """Yield the stack, innermost first, as far out as the start of the running backward pass if any."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not graph.ENGINE_CODE:
+    engine = graph.engine_code()
+    while frame and frame.f_code is not engine:
         # A frame that held itself in a list would keep its callers' tensors alive until a collection.
         if frame.f_code.co_filename != __file__:
             yield frame
         frame = frame.f_back
-
-
-def starts_backward() -> bool:
-    """Return whether the running operation makes the first gradient for a call of `backward()`."""
-    seed = next((frame for frame in _frames() if frame.f_code is graph.SEED_CODE), None)
-    return bool(seed and seed.f_back and seed.f_back.f_code is graph.BACKWARD_CODE)
 
 
 def public_name(op: str) -> str:
@@ -102,7 +103,7 @@ class Sites:
     """Finds the site of the running operation, and remembers that of each node of the graph."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = {id(module): name for name, module in model.named_modules()}
+        self._modules = {id(module): without_fsdp(name) for name, module in model.named_modules()}
         self._counts = [graph.nodes_made()]
         self._sites: list[Site | None] = [None]
 
@@ -110,14 +111,22 @@ class Sites:
         """Assign the nodes made since the last operation to the one that is running."""
         if (count := graph.nodes_made()) > self._counts[-1]:
             stack = list(_frames())
-            # A custom Function is one node, whose line is its call and not something inside it.
-            applies = [depth for depth, frame in enumerate(stack) if frame.f_code is graph.APPLY_CODE]
+            if not torch.is_grad_enabled():  # a custom Function is one node, whose line is its call
+                stack = outside_functions(stack)
             self._counts.append(count)
-            self._sites.append(self._site(op, stack[applies[-1] :] if applies else stack))
+            self._sites.append(self._site(op, stack))
 
     def current(self, op: str) -> Site:
         """Return the site of the running operation."""
         return self._site(op, list(_frames()))
+
+    def of_error(self, op: str, error: Exception) -> Site:
+        """Return the site at which an error was raised."""
+        stack: list[Any] = [
+            SimpleNamespace(f_code=frame.f_code, f_locals=frame.f_locals, f_lineno=lineno)  # the frame has moved on
+            for frame, lineno in traceback.walk_tb(error.__traceback__)
+        ]
+        return self._read(op, stack[::-1])
 
     def _site(self, op: str, stack: list[FrameType]) -> Site:
         here = self._read(public_name(op), stack)
@@ -140,10 +149,11 @@ class Sites:
         for frame in stack:
             code = frame.f_code
             if "user" not in innermost and (owner := _owner(code.co_filename)) not in innermost:
-                innermost[owner] = Line(code.co_filename, frame.f_lineno, code.co_qualname)
+                innermost[owner] = Line(code.co_filename, frame.f_lineno, qualified_name(code))
             if module is None and code.co_argcount and code.co_varnames[0] == "self":
                 module = self._modules.get(id(frame.f_locals.get("self")))
-            if "user" in innermost and module is not None:
+            is_loop = code.co_name in _TRAINING_LOOPS and _owner(code.co_filename) != "user"
+            if is_loop or ("user" in innermost and module is not None):
                 break
         # A model's line says more than the line of torch's layer that it calls.
         return Site(op, innermost.get("user"), innermost.get("library") or innermost.get("torch"), module)

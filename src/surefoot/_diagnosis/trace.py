@@ -1,112 +1,123 @@
-"""One traced pass over code that we do not control."""
+"""Traces one pass until a non-finite or invalid value does harm, and describes where that value came from."""
 
+import linecache
 import logging
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot._diagnosis.axes import SampleAxes
-from surefoot._diagnosis.findings import Finding, describe
-from surefoot._diagnosis.inference import SEQUENCE_LAYERS, Guess, infer_layout
-from surefoot._diagnosis.origins import Kind, Trail
-from surefoot._diagnosis.rejections import rejected_tensors
-from surefoot._diagnosis.sites import starts_backward
+from surefoot._compat.dispatch import Call, OpDispatchMode, unobserved
+from surefoot._compat.graph import accumulating_leaf
+from surefoot._diagnosis.batch_dim import SEQUENCE_LAYERS, Guess
+from surefoot._diagnosis.hint_rules import has_no_labels
+from surefoot._diagnosis.hints import harm_clause, write_hint
+from surefoot._diagnosis.invalid_arguments import InvalidArgument, check_arguments, checked_tensors, invalid_argument
+from surefoot._diagnosis.provenance import Kind, Origin, PathStep, Provenance, allocates
+from surefoot._diagnosis.sample_axes import SampleAxes
+from surefoot._diagnosis.sites import Site
 from surefoot._diagnosis.tracker import Tracker
 from surefoot._diagnosis.update import try_update
-from surefoot._records import Diagnosis
-from surefoot._records.diagnosis import Phase
-from surefoot._tensors.dispatch import Call, Interceptor, unobserved
-from surefoot._tensors.graph import accumulating_leaf
+from surefoot._records import Diagnosis, Hop
+from surefoot._records.diagnosis import Cause, Phase
+from surefoot._state.modules import without_fsdp
+from surefoot._state.optimizer import parameters_of
 from surefoot._tensors.scan import is_finite
 from surefoot._tensors.summaries import summarize
+from surefoot._tensors.trees import parse_batch
 
 logger = logging.getLogger("surefoot")
 
+_CONTEXT_LINES = 3
+
 
 class Trace:
-    """Follows bad values through whatever runs between `start` and `stop`, until one of them does harm.
+    """While entered, follows non-finite values through this thread's operations. It runs inside a sandbox.
 
-    It changes no result, issues no collective and never raises into the traced code: after a failure of its
-    own it logs, and only lets operations through. Compiled code runs eagerly meanwhile. Every operation syncs
-    its device.
+    It changes no result and issues no collective, but every operation syncs its device. After a failure of its
+    own it logs, and only lets operations through.
     """
 
-    def __init__(self, model: nn.Module, batch: Any, *, guess: Guess | None = None) -> None:
-        self._model, self._batch, self._guess = model, batch, guess
-        self._tracker = Tracker(model, SampleAxes(0))  # until `start` has read the batch
-        self._undo: ExitStack | None = None
+    def __init__(
+        self,
+        model: nn.Module,
+        batch: Any,
+        guess: Guess,
+        optimizers: Iterable[Optimizer],
+        other_modules: Iterable[nn.Module],
+    ) -> None:
+        self._model, self._batch, self._guess, self._other_modules = model, batch, guess, other_modules
+        self._parameters = _named_parameters(model, optimizers)
+        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._tracker = Tracker(model, SampleAxes(0))  # until the batch has been read
+        self._undo = ExitStack()
         self._finite_buffers: set[str] = set()
-        self._has_loss = self._failed = self._settled = self._divides_all = False
-        self.finding: Finding | None = None
+        self._failed = self._divides_all = False
+        self._found: Diagnosis | None = None
+        self._gradient_origin: object = None
 
-    def __enter__(self) -> Self:
-        self.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
-
-    def start(self) -> None:
-        """Begin tracing, on this thread. A trace runs once: a second call does nothing."""
-        if self._undo is not None:
-            return
-        self._undo = undo = ExitStack()
-        with self._contained():
-            with unobserved(), torch.no_grad():
-                self._take_stock()
-            # Compiled code that once ran under a dispatch mode would stay uncompiled for good.
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
+    def __enter__(self) -> "Trace":
+        with ExitStack() as undo:
+            with self._inspecting():
+                self._read_inputs()
             # Nodes are numbered by thread, so the backward pass must stay on this one to be matched.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             for module in self._model.modules():
                 if isinstance(module, SEQUENCE_LAYERS):
                     undo.enter_context(module.register_forward_pre_hook(self._check_sequence))
-            undo.enter_context(Interceptor(self._handle))
-            undo.callback(self._check_state)
+            undo.enter_context(OpDispatchMode(self._handle))
+            self._undo = undo.pop_all()
+        return self
 
-    def settle(self) -> None:
-        """Stop looking, so that `explain` can be called. Unlike `stop`, this is safe inside compiled code."""
-        with self._contained():
+    def __exit__(self, *exception: object) -> None:
+        with self._undo, self._inspecting():
             self._check_state()
-        self._settled = True
 
-    def stop(self) -> None:
-        """End tracing, and leave nothing of it behind."""
-        if self._undo is not None:
-            with self._contained():
-                self._undo.close()
-
-    def observe(self, name: str, value: Any) -> None:
-        """Check the loss, named "loss", or a metric."""
-        self._has_loss |= name == "loss"
-        if self._is_looking:
-            with self._contained(), unobserved(), torch.no_grad():
-                self._check_result("the loss" if name == "loss" else f"the metric {name}", value)
+    def observe_loss(self, loss: Tensor) -> None:
+        """Take the loss for the harm if it is not finite, or else a buffer that has become non-finite."""
+        with self._inspecting():
+            source = None if self._failed else self._tracker.blame(loss)
+            if source and source.origin.identity == self._gradient_origin:  # the step ran its own backward pass
+                self._found = None
+            self._report("forward", "the loss", loss, source)
+            if self._is_looking:
+                self._check_buffers()
 
     def observe_error(self, error: Exception) -> None:
-        """Take an error for the harm, if it was raised over a bad value."""
-        with self._contained(), unobserved(), torch.no_grad():
-            for what, tensor in rejected_tensors(error):
-                if (trail := self._tracker.blame(tensor)) and trail.origin.kind is not Kind.DELIBERATE:
-                    self._report("forward", what, tensor, trail)
+        """Take an error for the harm, if it was raised over a non-finite or invalid value."""
+        if not self._is_looking:
+            return
+        with self._inspecting():
+            argument = invalid_argument(error)
+            tensors = checked_tensors(error) if argument is None else []
+            if argument and not is_finite(argument.tensor[argument.invalid]):
+                tensors = [(f"the {argument.name} of {argument.op}", argument.tensor)]
+            for what, tensor in tensors:
+                if (source := self._tracker.blame(tensor)) and source.origin.kind is not Kind.DELIBERATE:
+                    self._report("forward", what, tensor, source)
+            if argument and self._found is None:
+                self._found = self._describe_invalid(argument, self._tracker.sites.of_error(argument.op, error))
 
-    def explain(self, optimizers: Iterable[Optimizer] = ()) -> Diagnosis | None:
+    def explain(self, optimizers: Iterable[Optimizer]) -> Diagnosis | None:
         """Return what the pass showed; None if it was healthy, or harmed only by another rank's values.
 
         If nothing was harmed, the optimizers' update is tried on copies, with the gradients now in place.
         """
+        if self._found:
+            return replace(self._found, batch_size=None if self.is_refuted else self._tracker.axes.size or None)
+        if self._failed:
+            return None
         with self._contained():
-            if self.finding:
-                size = None if self.is_refuted else self._tracker.axes.size
-                return describe(self.finding, size, divides_all=self._divides_all)
-            if not self._failed:
-                return try_update(self._model, list(optimizers))
+            return try_update(self._parameters, list(optimizers))
         return None
+
+    @property
+    def has_fault(self) -> bool:
+        return self._found is not None
 
     @property
     def is_refuted(self) -> bool:
@@ -115,7 +126,7 @@ class Trace:
 
     @property
     def _is_looking(self) -> bool:
-        return self.finding is None and not (self._failed or self._settled)
+        return self._found is None and not self._failed
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
@@ -125,73 +136,163 @@ class Trace:
             self._failed = True
             logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
 
-    def _take_stock(self) -> None:
-        layout, rival, is_close = self._guess or infer_layout(self._model, self._batch)
-        axes = SampleAxes(layout.size, rival.size if rival and is_close else None)
+    @contextmanager
+    def _inspecting(self) -> Iterator[None]:
+        """Keep the trace's own operations, outside `_handle`, from being traced."""
+        with self._contained(), unobserved(), torch.no_grad():
+            yield
+
+    def _read_inputs(self) -> None:
+        batch = parse_batch(self._batch)
+        layout, alternative, is_close = self._guess
+        axes = SampleAxes(layout.size, alternative.size if alternative and is_close else None)
         self._tracker = Tracker(self._model, axes)
-        self._divides_all = layout.divides_all(self._batch)
-        self._tracker.given.note_model(self._model)
-        self._tracker.given.note_batch(layout.places(self._batch))
+        self._divides_all = layout.divides_all(batch)
+        initial, in_model = self._tracker.initial, set(map(id, self._model.parameters()))
+        for module in self._other_modules:
+            initial.add_module(module, type(module).__name__)
+        for name, parameter in self._parameters.items():
+            if id(parameter) not in in_model:
+                initial.add_parameter(name, parameter)
+        initial.add_module(self._model)  # last, so that its names hold for tensors that others share
+        initial.add_batch(layout.entries(batch))
         self._finite_buffers = {name for name, buffer in self._model.named_buffers() if is_finite(buffer)}
 
     def _handle(self, call: Call) -> Any:
+        check_arguments(call)
         copies = {}
         if self._is_looking:
             with self._contained():
-                if call.op.name == "ones_like" and starts_backward():
-                    self._check_root(call.named["self"])
                 copies = self._tracker.before(call)
         result = call.run()
         if self._is_looking:
             with self._contained():
                 self._tracker.after(call, copies, result)
-                if isinstance(leaf := accumulating_leaf(), nn.Parameter) and "empty" not in call.op.name:
+                if (leaf := accumulating_leaf()) is not None and self._is_trained(leaf) and not allocates(call.op.name):
                     for gradient in call.outputs(result):
-                        self._check_gradient(leaf, gradient)
+                        self._check_gradient(self._names.get(id(leaf)), gradient)
         return result
+
+    def _is_trained(self, leaf: Tensor) -> bool:
+        """Return whether a leaf of the graph is a parameter, and not from the batch or made by the step."""
+        return isinstance(leaf, nn.Parameter) or id(leaf) in self._names or not self._tracker.producers.knows(leaf)
 
     def _check_sequence(self, module: Any, args: tuple[Any, ...]) -> None:
         with self._contained():
             if args and isinstance(args[0], Tensor) and args[0].dim() == 3:
                 self._tracker.axes.check_sequence(args[0], module.batch_first)
 
-    def _check_root(self, root: Tensor) -> None:
-        """Take the root of a backward pass for the loss, unless it may be an observed loss, scaled."""
-        if not self._has_loss:
-            self._check_result("the loss", root)
-        self._has_loss = False
-
-    def _check_result(self, what: str, value: Any) -> None:
-        if isinstance(value, Tensor):
-            self._report("forward", what, value, self._tracker.blame(value))
-        elif not math.isfinite(value):
-            self._report("forward", what, torch.tensor(value), self._tracker.blame_number())
-        self._check_buffers()
-
     def _check_buffers(self) -> None:
         for name, buffer in self._model.named_buffers():
             if name in self._finite_buffers:
                 self._report("forward", f"the buffer {name}", buffer, self._tracker.blame(buffer), name)
 
-    def _check_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        if trail := self._tracker.blame(gradient):
+    def _check_gradient(self, name: str | None, gradient: Tensor) -> None:
+        if source := self._tracker.blame(gradient):
             self._check_buffers()
-            name = next((name for name, p in self._model.named_parameters() if p is parameter), None)
-            self._report("backward", f"the gradient of {name or 'a parameter'}", gradient, trail, name)
+            self._gradient_origin = None if self._found else source.origin.identity
+            self._report("backward", f"the gradient of {name or 'a parameter'}", gradient, source, name)
 
     def _check_state(self) -> None:
-        """Look for harm that no operation was seen to deliver, while the stains are still current."""
+        """Look for harm that no operation was seen to do, while the taint is still current."""
         if not self._is_looking:
             return
-        with unobserved(), torch.no_grad():
-            self._check_buffers()
-            for name, parameter in self._model.named_parameters():
-                if name not in self._tracker.given.masking_parameters:
-                    self._report("forward", f"the parameter {name}", parameter, self._tracker.blame(parameter), name)
-            for parameter in self._model.parameters():
-                if parameter.grad is not None:
-                    self._check_gradient(parameter, parameter.grad)
+        self._check_buffers()
+        for name, parameter in self._parameters.items():
+            if name not in self._tracker.initial.masking_parameters:
+                self._report("forward", f"the parameter {name}", parameter, self._tracker.blame(parameter), name)
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                self._check_gradient(name, parameter.grad)
 
-    def _report(self, phase: Phase, what: str, harmed: Tensor, trail: Trail | None, name: str | None = None) -> None:
-        if trail and trail.origin.kind is not Kind.REMOTE and self.finding is None:
-            self.finding = Finding(phase, summarize(what, harmed), name, trail)
+    def _report(
+        self, phase: Phase, what: str, tensor: Tensor, source: Provenance | None, name: str | None = None
+    ) -> None:
+        """Record the first harm. `name` is that of the buffer, or of the parameter whose gradient it is."""
+        if source is None or source.origin.kind is Kind.REMOTE or self._found:
+            return
+        origin, harmed = source.misuse or source.origin, summarize(what, tensor)
+        site, record = origin.site, origin.record
+        is_forward = origin.kind is Kind.INPUT or bool(site and not site.is_derivative)
+        hint, cause = write_hint(origin, only_in_gradient=is_forward and phase == "backward")
+        samples, likely_cause = self._blame_samples(source.samples, origin)
+        if is_forward and record and record.uses_only_data and not record.has_infinity:
+            likely_cause = "batch"
+        diagnosis = Diagnosis(
+            phase="input" if origin.kind is Kind.INPUT else "parameter" if origin.kind is Kind.STATE else phase,
+            path=origin.name if origin.kind is Kind.INPUT else None,
+            tensor={Kind.STATE: origin.name, Kind.INPUT: None}.get(origin.kind, name),
+            samples=samples,
+            hint=hint,
+            harm=harm_clause(harmed),
+            cause=cause or likely_cause,
+            reproduced=True,
+            spread=tuple(map(_hop, source.steps)),
+            tensors=(*filter(None, [*record.operands.values(), record.output] if record else []), harmed),
+        )
+        if origin.kind is Kind.UNTRACED:  # its site is only where the memory was allocated
+            self._found = replace(diagnosis, module=site.module if site else None)
+        else:
+            self._found = _located(diagnosis, site or (source.steps[0].site if source.steps else None))
+
+    def _describe_invalid(self, argument: InvalidArgument, site: Site) -> Diagnosis:
+        axes, producer = self._tracker.axes, self._tracker.producers.of(argument.tensor)
+        samples, cause = self._blame_samples(axes.samples_of(axes.tag(argument.tensor), argument.invalid), None)
+        diagnosis = Diagnosis(
+            phase="forward",
+            tensor=producer.name,
+            samples=samples,
+            hint=argument.hint(producer),
+            harm=f"the {argument.name} of {argument.op} is invalid",
+            cause="model" if producer.name else cause,
+            reproduced=True,
+            tensors=(summarize(argument.name, argument.tensor),),
+        )
+        return _located(diagnosis, site)
+
+    def _blame_samples(
+        self, samples: frozenset[int] | None, origin: Origin | None
+    ) -> tuple[list[int] | None, Cause | None]:
+        """Return the samples to name, of those that the values came from, and the cause that they imply."""
+        size = self._tracker.axes.size
+        if self.is_refuted:
+            return None, None
+        if size == 1:  # only the mechanism can tell a bad sample from a bad model, or from too small a batch
+            has_bad_value = origin and samples and (origin.kind is Kind.INPUT or origin.rows)
+            return [0] if has_bad_value or (origin and origin.record and has_no_labels(origin.record)) else None, None
+        if samples and (len(samples) < size or (origin and origin.rows)):
+            return sorted(samples), "batch"
+        return None, "model" if samples and self._divides_all else None
+
+
+def _named_parameters(model: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
+    """Return the model's parameters, and the optimizers' other tensors, which are named by their position."""
+    named: dict[str, Tensor] = {without_fsdp(name): p for name, p in model.named_parameters()}
+    known = set(map(id, named.values()))
+    others = (p for optimizer in optimizers for p in parameters_of(optimizer) if id(p) not in known)
+    return named | {f"optimizer.params.{index}": parameter for index, parameter in enumerate(others)}
+
+
+def _hop(step: PathStep) -> Hop:
+    site = step.site
+    phase: Phase = "backward" if site.is_derivative else "forward"
+    return Hop(site.op, phase, site.module, site.line.locate() if site.line else None, step.bad, step.total)
+
+
+def _located(diagnosis: Diagnosis, site: Site | None) -> Diagnosis:
+    if site is None:
+        return diagnosis
+    diagnosis = replace(diagnosis, op=site.op, module=site.module)
+    if (line := site.user or site.library) is None:
+        return diagnosis
+    numbers = range(max(1, line.lineno - _CONTEXT_LINES), line.lineno + _CONTEXT_LINES + 1)
+    texts = ((number, linecache.getline(line.filename, number)) for number in numbers)
+    return replace(
+        diagnosis,
+        filename=line.filename,
+        lineno=line.lineno,
+        function=line.function,
+        source=line.locate().source or None,
+        context=tuple((number, text.rstrip()) for number, text in texts if text),
+        library=site.library.locate() if site.library else None,
+    )

@@ -1,4 +1,4 @@
-"""Follows bad values from one operation to the next."""
+"""Follows non-finite values from one operation to the next."""
 
 import cmath
 import math
@@ -7,53 +7,63 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from surefoot._diagnosis.attribution import Attribution, Suspect
-from surefoot._diagnosis.axes import SampleAxes
-from surefoot._diagnosis.facts import Facts, gather_facts
-from surefoot._diagnosis.given import Given
-from surefoot._diagnosis.lineage import Lineage
-from surefoot._diagnosis.masks import carries_mask, judge_mask, may_be_mask
-from surefoot._diagnosis.origins import SPREAD_AGE, Kind, Origin, Step, Trail
-from surefoot._diagnosis.proofs import surviving_samples
+from surefoot._compat.dispatch import Call, dense_parts, is_dense, tensors_in
+from surefoot._diagnosis.attribution import Attribution, TaintedInput, surviving_samples
+from surefoot._diagnosis.provenance import (
+    KEEPS_MASK,
+    SPREAD_AGE,
+    Kind,
+    OpRecord,
+    Origin,
+    PathStep,
+    Provenance,
+    allocates,
+    may_be_mask,
+    nonfinite_elements,
+    record_op,
+)
+from surefoot._diagnosis.sample_axes import SampleAxes
 from surefoot._diagnosis.sites import Site, Sites
-from surefoot._diagnosis.stains import Share, Stains, bad_elements
-from surefoot._tensors.dispatch import Call, dense_parts, is_dense, tensors_in
+from surefoot._diagnosis.taint import (
+    InitialTaint,
+    ProducerMap,
+    TaintedElements,
+    TaintMap,
+    mark_uninitialised,
+    written_elements,
+)
 from surefoot._tensors.scan import is_finite
 
-# A harmless NaN is dropped soon after it is made. One that has come further than this, and is alone in an
-# operation, is taken to be the source of all that is bad there, which spares running a large model twice.
-_YOUNG_TRAIL, _YOUNG_TRAIL_IF_SMALL = 4 * SPREAD_AGE, 256 * SPREAD_AGE
+# A harmless NaN is dropped soon after it is made. One that is older than this, and is the only origin in an
+# operation, is taken to cause all that is non-finite there, which spares running a large model twice.
+_MAX_TESTED_AGE, _MAX_TESTED_AGE_IF_SMALL = 4 * SPREAD_AGE, 256 * SPREAD_AGE
 _SMALL_ELEMENTS = 1 << 15
 
 
 class Tracker:
-    """Keeps the stains and the sample axes up to date as operations run."""
+    """Keeps the taint, the producers and the sample axes up to date as operations run."""
 
     def __init__(self, model: nn.Module, axes: SampleAxes) -> None:
-        self.sites = Sites(model)
-        self.axes = axes
-        self.stains = Stains()
-        self.given = Given(self.stains, self.axes)
-        self._lineage = Lineage(model)
-        #: The last bad value that left torch through `.item()`, since it may come back as a number.
-        self._escaped: tuple[str, Trail] | None = None
-        #: The trail of what the last collective delivers.
-        self._sent: Trail | None = None
+        self.sites, self.axes = Sites(model), axes
+        self._taint, self.producers = TaintMap(), ProducerMap()
+        self.initial = InitialTaint(self._taint, self.producers, axes)
+        #: The last non-finite value that left torch through `.item()`, since it may come back as a number.
+        self._exported: tuple[str, Provenance] | None = None
+        #: The provenance of what the last collective delivers.
+        self._sent: Provenance | None = None
 
-    def blame(self, tensor: Tensor) -> Trail | None:
-        """Return the trail that is to blame for a tensor's bad values, or None if it has none."""
-        trails = [judge_mask(t, "") for part in dense_parts(tensor) for t, _ in self._shares(part, part)]
-        return min(trails, key=lambda trail: trail.precedence, default=None)
-
-    def blame_number(self) -> Trail:
-        """Return the trail of a bad Python number; one with no site if it did not come from a tensor."""
-        return self._escaped[1] if self._escaped else Trail(Origin(Kind.COMPUTED))
+    def blame(self, tensor: Tensor) -> Provenance | None:
+        """Return the provenance that is to blame for a tensor's non-finite values, or None if it has none."""
+        parts = () if nn.parameter.is_lazy(tensor) else dense_parts(tensor)
+        sources = [source.used_by("") for part in parts for source, _ in self._read(part, part)]
+        return min(sources, key=lambda source: source.precedence, default=None)
 
     def before(self, call: Call) -> dict[int, Tensor]:
         """Return, by id, copies of the operands that a call is about to overwrite."""
         self.sites.note_new_nodes(call.op.name)
         if call.op.is_collective:
-            self._sent = self._contribution(call)
+            own = (tainted.source for tainted in self._tainted_inputs(call, {}) if tainted.source.origin.is_own)
+            self._sent = next(own, Provenance(Origin(Kind.REMOTE)))
             self._receive(call.inputs(), self._sent)
         if call.op.is_view or call.op.is_collective or not (written := call.written()):
             return {}
@@ -68,130 +78,138 @@ class Tracker:
         if call.op.is_collective and self._sent:  # its outputs may not have arrived yet
             self._receive(outputs, self._sent)
             return
-        if isinstance(result, float) and not math.isfinite(result) and (trail := self.blame(call.inputs()[0])):
-            self._escaped = repr(result), trail
+        if isinstance(result, float) and not math.isfinite(result) and (source := self.blame(call.inputs()[0])):
+            self._exported = repr(result), source
         self.axes.follow(call, outputs)
-        self._account(call, copies, outputs)
-        self._lineage.follow(call, outputs)
+        self._taint_outputs(call, copies, outputs)
+        self.producers.follow(call, outputs, self.sites.current(call.op.name) if allocates(call.op.name) else None)
 
-    def _shares(self, tensor: Tensor, values: Tensor) -> list[Share]:
-        """Return the shares of a dense tensor. `values` may be a copy from before it was overwritten."""
+    def _read(self, tensor: Tensor, values: Tensor) -> list[TaintedElements]:
+        """Return the taint of a dense tensor. `values` may be a copy from before it was overwritten."""
         if is_finite(values):
             return []
-        shares = self.stains.read(tensor)
-        if len(shares) > 1:
-            bad = bad_elements(values)
-            shares = [(trail, own) for trail, own in shares if own is None or (own & bad).any()]
-        return [(trail or self._untraced(values), own) for trail, own in shares]
+        parts = self._taint.read(tensor)
+        if len(parts) > 1:
+            nonfinite = nonfinite_elements(values)
+            parts = [(source, own) for source, own in parts if own is None or (own & nonfinite).any()]
+        known = []
+        for source, own in parts:
+            if source and source.origin.is_uninitialised and len(source.steps) <= 1:  # still in the new memory
+                written = written_elements(values)
+                source = None if (written if own is None else written & own).any() else source
+            known.append((source or self._untraced(tensor, values), own))
+        return known
 
-    def _untraced(self, values: Tensor) -> Trail:
-        # A backend may deliver a collective's result through memory of its own.
-        return self._sent if self._sent and not may_be_mask(values) else self.given.unknown(values)
+    def _untraced(self, tensor: Tensor, values: Tensor) -> Provenance:
+        """Return the provenance of non-finite values that no traced operation wrote."""
+        if self._sent and not may_be_mask(values):  # a backend may deliver through memory of its own
+            return self._sent
+        if self.producers.knows(tensor) or tensor.grad_fn:  # so they were made during this step
+            site, earlier = self.producers.of(tensor).allocation, self._taint.earliest_fault()
+            return Provenance(Origin.found_in(values, Kind.UNTRACED, site=site, earlier=earlier)).presuming_mask(values)
+        return Provenance(Origin.found_in(values, Kind.STATE if values.isnan().any() else Kind.DELIBERATE))
 
-    def _suspects(self, call: Call, copies: dict[int, Tensor]) -> list[Suspect]:
-        suspects: dict[object, Suspect] = {}
+    def _tainted_inputs(self, call: Call, copies: dict[int, Tensor]) -> list[TaintedInput]:
+        inputs: dict[object, TaintedInput] = {}
         for tensor in call.inputs():
             for part in dense_parts(tensor):
                 values = copies.get(id(part), part)
-                for trail, elements in self._shares(part, values):
-                    trail = judge_mask(trail, call.op.name)
-                    suspects.setdefault(trail.origin.identity, Suspect(trail)).add(values, trail, elements)
-        return sorted(suspects.values(), key=lambda suspect: suspect.trail.precedence)
+                for source, elements in self._read(part, values):
+                    source = source.used_by(call.op.name)
+                    inputs.setdefault(source.origin.identity, TaintedInput(source)).add(values, source, elements)
+        return sorted(inputs.values(), key=lambda tainted: tainted.source.precedence)
 
-    def _contribution(self, call: Call) -> Trail:
-        """Return the trail of what a collective delivers: another rank's, unless this one sends harm."""
-        trails = (suspect.trail for suspect in self._suspects(call, {}))
-        return next((trail for trail in trails if trail.origin.is_own), Trail(Origin(Kind.REMOTE)))
-
-    def _receive(self, tensors: list[Tensor], trail: Trail) -> None:
+    def _receive(self, tensors: list[Tensor], source: Provenance) -> None:
         for part in (part for tensor in tensors for part in dense_parts(tensor)):
-            self.stains.write(part, [(trail, None)])
+            self._taint.write(part, [(source, None)])
 
-    def _account(self, call: Call, copies: dict[int, Tensor], outputs: list[Tensor]) -> None:
-        bad = [(i, part) for i, t in enumerate(outputs) for part in dense_parts(t) if not is_finite(part)]
-        if not bad:
+    def _taint_outputs(self, call: Call, copies: dict[int, Tensor], outputs: list[Tensor]) -> None:
+        nonfinite = [(i, part) for i, t in enumerate(outputs) for part in dense_parts(t) if not is_finite(part)]
+        if not nonfinite:
             return
-        suspects = self._suspects(call, copies)
+        inputs = self._tainted_inputs(call, copies)
         as_called = call.replace(lambda tensor: copies.get(id(tensor), tensor)) if copies else call
-        is_small = all(t.numel() <= _SMALL_ELEMENTS for t in call.inputs() + outputs)
-        can_rehearse = call.is_repeatable and all(map(_can_heal, call.inputs() + outputs))
-        is_examined = not suspects or (can_rehearse and _needs_experiment(suspects, is_small))
+        is_tested = not inputs or (call.is_repeatable and _needs_experiment(inputs, call.inputs() + outputs))
         site = self.sites.current(call.op.name)
-        attribution = Attribution(as_called, suspects)
-        stained = []
-        for index, output in bad:
-            shares: list[Share] = []
-            if is_examined:
-                inherited, fresh = attribution.share_out(index, output)
-                shares += [*inherited, *self._originate(call, as_called, site, output, fresh)]
+        attribution = Attribution(as_called, inputs)
+        tainted = []
+        for index, output in nonfinite:
+            if allocates(call.op.name):
+                mark_uninitialised(output)
+            parts: list[TaintedElements]
+            if is_tested:
+                inherited, new = attribution.attribute(index, output)
+                parts = [*inherited, *self._originate(call, as_called, site, output, new)]
             else:
-                shares.append((suspects[0].trail, None))
-            stained.append((output, [self._advance(as_called, site, index, output, s) for s in shares]))
-        for output, shares in stained:
-            self.stains.write(output, shares)
+                parts = [(inputs[0].source, None)]
+            tainted.append((output, [self._advance(as_called, site, index, output, part) for part in parts]))
+        for output, parts in tainted:
+            self._taint.write(output, parts)
 
-    def _advance(self, call: Call, site: Site, index: int, output: Tensor, share: Share) -> Share:
-        """Return a share of an output with this operation added to its trail."""
-        trail, elements = share
-        counted = bad_elements(output) if elements is None and output.numel() <= _SMALL_ELEMENTS else elements
-        step = None if counted is None else Step(site, int(counted.count_nonzero()), output.numel())
-        if trail.samples and len(trail.samples) > 1:
-            own = bad_elements(output) if counted is None else counted
-            trail = replace(trail, samples=surviving_samples(self.axes, trail, call, index, output, own))
-        is_mask = trail.origin.kind is Kind.DELIBERATE and trail.misuse is None
-        if is_mask and trail.origin.site is not site and not carries_mask(call.op.name):
-            own = bad_elements(output) if counted is None else counted
-            misuse = Origin(Kind.COMPUTED, site, facts=gather_facts(call, output, own))
-            trail = replace(trail, misuse=misuse)
-        return trail.extend(step, spreads=not call.op.is_pointwise), elements
+    def _advance(self, call: Call, site: Site, index: int, output: Tensor, part: TaintedElements) -> TaintedElements:
+        """Return a part of an output with this operation added to its provenance."""
+        source, elements = part
+        origin = source.origin
 
-    def _originate(self, call: Call, as_called: Call, site: Site, output: Tensor, fresh: Tensor) -> list[Share]:
-        """Return the shares of the bad values that an operation made itself."""
-        if not fresh.any():
+        def own() -> Tensor:
+            return nonfinite_elements(output) if elements is None else elements
+
+        is_counted = elements is not None or output.numel() <= _SMALL_ELEMENTS
+        step = PathStep(site, int(own().count_nonzero()), output.numel()) if is_counted else None
+        if origin.rows and call.op.name == "embedding":
+            rows = call.named["indices"][own().any(-1)].unique().tolist()
+            samples = self.axes.samples_of(self.axes.tag(output), own())
+            source = replace(source, origin=replace(origin, rows=tuple(rows)), samples=samples)
+        elif source.samples and len(source.samples) > 1:
+            source = replace(source, samples=surviving_samples(self.axes, source, call, index, output, own()))
+        is_mask = origin.kind is Kind.DELIBERATE and source.misuse is None
+        if is_mask and origin.site is not site and call.op.name not in KEEPS_MASK:
+            source = replace(source, misuse=Origin(Kind.COMPUTED, site, record=record_op(call, output, own())))
+        return source.extend(step, spreads=not call.op.is_pointwise), elements
+
+    def _originate(self, call: Call, as_called: Call, site: Site, output: Tensor, new: Tensor) -> list[TaintedElements]:
+        """Return the taint of the non-finite values that an operation made itself."""
+        if not new.any():
             return []
         numbers = [v for v in call.named.values() if isinstance(v, (float, complex)) and not cmath.isfinite(v)]
         is_literal = call.op.name == "lift_fresh"
-        if trail := self._from_python(numbers, output if is_literal else None):
-            return [(trail, fresh)]
-        shares: list[Share] = []
+        if source := self._from_python(numbers, output if is_literal else None):
+            return [(source, new)]
+        parts: list[TaintedElements] = []
         if is_literal or any(map(cmath.isinf, numbers)):
-            written, fresh = fresh & ~output.isnan(), fresh & output.isnan()
+            written, new = new & ~output.isnan(), new & output.isnan()
             if written.any():
-                shares.append((Trail(Origin(Kind.DELIBERATE, site)), written))
-        if fresh.any():
-            facts = self._describe(call, as_called, output, fresh)
-            samples = self.axes.samples_of(self.axes.tag(output), fresh)
-            shares.append((Trail(Origin(Kind.COMPUTED, site, facts=facts), samples=samples), fresh))
-        return shares
+                parts.append((Provenance(Origin(Kind.DELIBERATE, site)), written))
+        if new.any():
+            origin = Origin(Kind.COMPUTED, site, record=self._record(call, as_called, output, new))
+            parts.append((Provenance(origin, samples=self.axes.samples_of(self.axes.tag(output), new)), new))
+        return parts
 
-    def _from_python(self, numbers: list[complex], literal: Tensor | None) -> Trail | None:
-        """Return the trail of bad numbers that enter torch, if they are the batch's or have left it before."""
+    def _from_python(self, numbers: list[complex], literal: Tensor | None) -> Provenance | None:
+        """Return the provenance of non-finite numbers that enter torch, if they are the batch's or left it before."""
         if literal is not None:
-            if trail := self.given.array_behind(literal):
-                return trail
+            if source := self.initial.array_behind(literal):
+                return source
             numbers = [literal.sum().item()]
-        if self._escaped and self._escaped[0] in map(repr, numbers):
-            return self._escaped[1]
-        return self.given.number_behind(numbers[0]) if numbers else None
+        if self._exported and self._exported[0] in map(repr, numbers):
+            return self._exported[1]
+        return self.initial.number_behind(numbers[0]) if numbers else None
 
-    def _describe(self, call: Call, as_called: Call, output: Tensor, elements: Tensor) -> Facts:
-        operands = {name: value for name, value in call.named.items() if isinstance(value, Tensor)}
-        facts = gather_facts(as_called, output, elements)
-        by_zero = facts.op == "div" and facts.value("other") == 0
+    def _record(self, call: Call, as_called: Call, output: Tensor, elements: Tensor) -> OpRecord:
+        record = record_op(as_called, output, elements)
+        by_zero = record.op == "div" and record.value("other") == 0
         causes = tensors_in(call.named["other"]) if by_zero else call.inputs()
+        uses_batch = any(self.axes.tag(tensor) is not None for tensor in causes)
         return replace(
-            facts,
-            makers={name: self._lineage.of(tensor).maker for name, tensor in operands.items()},
-            uses_weights=self._lineage.uses_weights(causes),
-            uses_batch=any(self.axes.tag(tensor) is not None for tensor in causes),
+            record,
+            producers={name: self.producers.of(v) for name, v in call.named.items() if isinstance(v, Tensor)},
+            uses_only_data=uses_batch and not any(self.producers.of(tensor).uses_weights for tensor in causes),
         )
 
 
-def _can_heal(tensor: Tensor) -> bool:
-    return is_dense(tensor) and not (tensor.is_floating_point() and tensor.dtype.itemsize == 1)
-
-
-def _needs_experiment(suspects: list[Suspect], is_small: bool) -> bool:
-    trail = suspects[0].trail
-    is_young = trail.age <= (_YOUNG_TRAIL_IF_SMALL if is_small else _YOUNG_TRAIL)
-    return len(suspects) > 1 or is_young or trail.origin.kind is Kind.DELIBERATE
+def _needs_experiment(inputs: list[TaintedInput], tensors: list[Tensor]) -> bool:
+    if not all(is_dense(t) and not (t.is_floating_point() and t.dtype.itemsize == 1) for t in tensors):
+        return False  # their values cannot be replaced
+    source, is_small = inputs[0].source, all(tensor.numel() <= _SMALL_ELEMENTS for tensor in tensors)
+    is_young = source.age <= (_MAX_TESTED_AGE_IF_SMALL if is_small else _MAX_TESTED_AGE)
+    return len(inputs) > 1 or is_young or source.origin.kind is Kind.DELIBERATE

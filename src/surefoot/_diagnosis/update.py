@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot._diagnosis.findings import harm_clause
-from surefoot._diagnosis.wording import dtype_limit, magnitude, number
+from surefoot._diagnosis.hint_rules import magnitude
+from surefoot._diagnosis.hints import dtype_limit, harm_clause, number
 from surefoot._records import Diagnosis, TensorSummary
 from surefoot._records.diagnosis import Cause
+from surefoot._state.rng import RNGState
 from surefoot._tensors.layouts import dtype_name, local
-from surefoot._tensors.randomness import RandomState
 from surefoot._tensors.scan import all_tensors_finite, is_finite
 from surefoot._tensors.summaries import summarize
 
@@ -32,36 +32,39 @@ def _state(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:
     return {key: value for key, value in optimizer.state.get(parameter, {}).items() if isinstance(value, Tensor)}
 
 
-def _twin(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
+def _copy_optimizer(optimizer: Optimizer, memo: dict[int, Any]) -> Optimizer:
     """Return an optimizer like the given one, without its hooks, on copies of this rank's values."""
-    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
+    clone = memo[id(optimizer)] = object.__new__(type(optimizer))
     for _, parameter in _members(optimizer):
-        if id(parameter) not in memo:
+        if nn.parameter.is_lazy(parameter):
+            memo[id(parameter)] = nn.Parameter(torch.empty(0))
+        elif id(parameter) not in memo:
             copied = memo[id(parameter)] = nn.Parameter(local(parameter).detach().clone())
             copied.grad = None if parameter.grad is None else local(parameter.grad).detach().clone()
             memo.update({id(value): local(value).clone() for value in _state(optimizer, parameter).values()})
     for name, value in vars(optimizer).items():
         if isinstance(value, Optimizer):  # a wrapper's inner optimizer
-            vars(twin)[name] = memo.get(id(value)) or _twin(value, memo)
+            vars(clone)[name] = memo.get(id(value)) or _copy_optimizer(value, memo)
         elif name.endswith("_hooks"):
-            vars(twin)[name] = OrderedDict()
+            vars(clone)[name] = OrderedDict()
         elif isinstance(value, nn.Module):
-            vars(twin)[name] = value
-        elif name != "step":  # a scheduler's wrapper, which would step the original
-            vars(twin)[name] = copy.deepcopy(value, memo)
-    return twin
+            vars(clone)[name] = value
+        # A scheduler's wrapper would step the original, and a GradScaler's values are for scaled gradients.
+        elif name not in ("step", "grad_scale", "found_inf"):
+            vars(clone)[name] = copy.deepcopy(value, memo)
+    return clone
 
 
-def try_update(model: nn.Module, optimizers: Sequence[Optimizer]) -> Diagnosis | None:
+def try_update(parameters: dict[str, Tensor], optimizers: Sequence[Optimizer]) -> Diagnosis | None:
     """Return the diagnosis of the first optimizer whose update would harm a parameter or its own state."""
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    names = {id(parameter): name for name, parameter in parameters.items()}
     for optimizer in optimizers:
         gradients = [parameter.grad for _, parameter in _members(optimizer) if parameter.grad is not None]
-        # Bad gradients that the trace did not claim are another rank's, and an update needs a gradient.
-        if not gradients or not all_tensors_finite(gradients) or (twin := _updated(optimizer)) is None:
+        # Non-finite gradients that the trace did not report are another rank's, and an update needs a gradient.
+        if not gradients or not all_tensors_finite(gradients) or (clone := _updated(optimizer)) is None:
             continue
-        for (group, parameter), (_, updated) in zip(_members(optimizer), _members(twin), strict=True):
-            after = {**_state(twin, updated), "": updated}
+        for (group, parameter), (_, updated) in zip(_members(optimizer), _members(clone), strict=True):
+            after = {**_state(clone, updated), "": updated}
             if not is_finite(parameter) and torch.equal(*(local(p).isfinite() for p in (parameter, updated))):
                 after[""] = updated.detach().nan_to_num(math.nan, neginf=0)  # a mask that stays one
             if not all_tensors_finite(after.values()):
@@ -70,16 +73,16 @@ def try_update(model: nn.Module, optimizers: Sequence[Optimizer]) -> Diagnosis |
 
 
 def _updated(optimizer: Optimizer) -> Optimizer | None:
-    random_state = RandomState.capture()
+    rng_state = RNGState.capture()
     try:
-        twin = _twin(optimizer, {})
-        twin.step()
+        clone = _copy_optimizer(optimizer, {})
+        clone.step()
     except Exception as error:
         logger.info("The update of %s cannot be tried on copies: %r", type(optimizer).__name__, error)
         return None
     finally:
-        random_state.restore()
-    return twin
+        rng_state.restore()
+    return clone
 
 
 def _describe(
@@ -96,7 +99,7 @@ def _describe(
     diagnosis = Diagnosis(phase="optimizer", op=f"{kind}.step", tensor=name, hint=hint, cause=cause)
     return replace(
         diagnosis,
-        module=name.rpartition(".")[0] if name else None,
+        module=name.rpartition(".")[0] if name and not name.startswith("optimizer.params.") else None,
         harm=harm_clause(worst),
         reproduced=True,
         tensors=(summarize(label, parameter), gradient, *harmed.values()),
@@ -114,15 +117,18 @@ def _explain(
     if stale:
         return (
             f"The optimizer's {stale[0]} was not finite before this step.\nAn earlier step or a checkpoint "
-            "spoiled it. Load an earlier state, or reset this parameter's state.",
+            "corrupted it. Fix: load an earlier state, or reset this parameter's state.",
             "model",
         )
     if not math.isfinite(rate):
-        return f"The learning rate is {number(rate)}.\nCheck the schedule for a division by zero.", "model"
+        return (
+            f"The learning rate is {number(rate)}.\nFix: check the learning rate schedule for a division by zero.",
+            "model",
+        )
     if key := next((key for key in harmed if key), None):
         return (
-            f"The gradient is finite, but at up to {number(largest)} it takes {key} past "
-            f"{dtype_limit(dtype)}.\nClip the gradients, and scale the inputs that make them so large.",
+            f"The gradient is finite, but at up to {number(largest)} it makes {key} overflow "
+            f"{dtype_limit(dtype)}.\nFix: clip the gradients, and scale the inputs that make them so large.",
             None,
         )
     if isinstance(eps, (int, float)) and torch.tensor(eps, dtype=dtype) == 0:
@@ -131,16 +137,16 @@ def _explain(
             f"{problem}, so the update divided by zero wherever the squared gradient is 0 too: in "
             f"{harmed[''].bad:,} of {math.prod(harmed[''].shape):,} values.\n"
             + (
-                "Keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps to 1e-4."
+                "Fix: keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps to 1e-4."
                 if eps
-                else "Set eps above zero."
+                else "Fix: set eps above zero."
             ),
             "model",
         )
     facts = f"The update had a learning rate of {number(rate)} and a finite gradient of up to {number(largest)}"
     if rate * largest > torch.finfo(dtype).max / 2:
         return (
-            f"{facts}, and passed {dtype_limit(dtype)}.\nLower the learning rate, or clip the gradients.",
+            f"{facts}, and overflowed {dtype_limit(dtype)}.\nFix: lower the learning rate, or clip the gradients.",
             None,
         )
     return f"{facts}.", None

@@ -1,4 +1,4 @@
-"""Finds where an error enters: the innermost calls whose gradients are wrong when they are run alone."""
+"""Finds the wrong backward pass: the innermost calls whose gradients are wrong when they are run alone."""
 
 import inspect
 import logging
@@ -11,34 +11,34 @@ from typing import Any
 import torch
 from torch import nn
 
-from surefoot._gradients.calls import Call, outputs_of, record_calls
-from surefoot._gradients.copies import copy_batch
-from surefoot._gradients.examination import examine
+from surefoot._gradients.call_tree import CallNode, outputs_of, record_calls
 from surefoot._gradients.replica import Problem, Replica, replicate
 from surefoot._gradients.report import Culprit
 from surefoot._gradients.search import check_direction
+from surefoot._gradients.tensor_checks import check_tensors
+from surefoot._tensors.trees import copy_batch
 
 logger = logging.getLogger("surefoot")
 
 
 def find_culprits(replica: Replica, failed: Collection[str]) -> list[Culprit]:
     """Return the code that makes the gradients of the named tensors wrong, in the order that it runs."""
-    inquiry = _Inquiry(replica, failed)
-    culprits = list(dict.fromkeys(inquiry.among(record_calls(replica), module=None)))
-    if culprits or not inquiry.thorough:
+    search = _CulpritSearch(replica, failed)
+    culprits = list(dict.fromkeys(search.among(record_calls(replica), module=None)))
+    if culprits or not search.thorough:
         return culprits
     return [_locate(Culprit(None, None), replica.problem.loss_fn)]
 
 
-class _Inquiry:
+class _CulpritSearch:
     def __init__(self, replica: Replica, failed: Collection[str]) -> None:
         self._replica = replica
         self._names = {module: name for name, module in replica.problem.model.named_modules()}
-        self._cleared = {id(target.twin) for target in replica.targets if target.name not in failed}
-        #: Whether every call that was tried could be judged. If not, no caller is blamed by elimination.
+        self._cleared = {id(target.working) for target in replica.targets if target.name not in failed}
+        #: Whether every call that was tried could be checked. If not, no caller is blamed by elimination.
         self.thorough = True
 
-    def among(self, calls: list[Call], module: str | None) -> Iterator[Culprit]:
+    def among(self, calls: list[CallNode], module: str | None) -> Iterator[Culprit]:
         """Yield the culprits in and under calls made by the named module."""
         blamed = set()  # a recurrent cell is called at each time step, and need be caught only once
         for call in calls:
@@ -53,20 +53,22 @@ class _Inquiry:
                 blamed.add(call.callee)
                 yield from inner or [self._describe(call, module)]
 
-    def _is_wrong(self, call: Call) -> bool | None:
+    def _is_wrong(self, call: CallNode) -> bool | None:
         """Check a call's inputs and failed parameters; return None if that cannot be done."""
         model = call.callee if isinstance(call.callee, nn.Module) else nn.Module()
         problem = Problem(model, call.arguments, partial(_weighted_outputs, call), self._replica.problem.on_pass)
         self._replica.reset_modules()
         try:
-            with replicate(problem, self._replica.width) as alone:
+            with replicate(problem, self._replica.upcast) as alone:
                 # Inputs come last among the targets, and are the likeliest to be wrong.
                 suspects = [t for t in reversed(alone.targets) if id(t.source) not in self._cleared]
                 if not suspects:
                     return False
                 alone.differentiate()
+                if alone.inexact - self._replica.inexact:  # CTC loss, cut off from the log_softmax that makes it right
+                    return False
                 verdicts = set()
-                for check in examine(alone, suspects, partial(check_direction, limit=1), None):
+                for check in check_tensors(alone, suspects, partial(check_direction, limit=1), None):
                     if check.verdict == "failed":
                         return True
                     verdicts.add(check.verdict)
@@ -75,14 +77,14 @@ class _Inquiry:
             logger.debug("Could not run %r alone.", type(call.callee), exc_info=True)
             return None
 
-    def _describe(self, call: Call, module: str | None) -> Culprit:
+    def _describe(self, call: CallNode, module: str | None) -> Culprit:
         if isinstance(call.callee, nn.Module):
             culprit = Culprit(self._names.get(call.callee, module), type(call.callee).__name__)
             return _locate(culprit, type(call.callee).forward)
         return _locate(Culprit(module, call.callee.__name__, is_function=True), call.callee.backward)
 
 
-def _weighted_outputs(call: Call, _: nn.Module, arguments: Any) -> torch.Tensor:
+def _weighted_outputs(call: CallNode, _: nn.Module, arguments: Any) -> torch.Tensor:
     """Return a loss that sends the call the gradients it really got, or random ones if it got none to use."""
     # Clones, since a leaf cannot be edited in place.
     args, kwargs = copy_batch(arguments, lambda _, tensor: tensor.clone())

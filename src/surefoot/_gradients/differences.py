@@ -9,12 +9,12 @@ from surefoot._gradients.targets import Direction, Target
 
 # An error bar is at least this many standard deviations of the noise.
 NOISE_MARGIN = 5
-_RUNG = 4.0
-_MAX_RUNGS = 8
+_STEP_RATIO = 4.0
+_MAX_STEP_CHANGES = 8
 
 
 class Estimate(NamedTuple):
-    """A derivative by both routes. `error` bounds the numerical one's, and `floor` is the part due to noise."""
+    """An analytical and a numerical derivative. `error` bounds the latter's, and `floor` is the part due to noise."""
 
     step: float
     analytical: float
@@ -59,6 +59,10 @@ class Probe:
         error = max(floor, abs(skew) / 2, abs(bend) / 2) if math.isfinite(numerical) else math.inf
         return Estimate(step, self._analytical, numerical, error, floor, (up + down) / step, bend)
 
+    def one_sided_gap(self, step: float) -> float:
+        """Return the smaller of the two one-sided differences' distances from the analytical derivative."""
+        return min(abs(self._rise(distance) / distance - self._analytical) for distance in (step, -step))
+
     def sharpest(self, step: float, *, wanted: float, expected: Sequence[float] = ()) -> Estimate:
         """Try shorter steps against kinks and curvature, then longer ones against noise, as far as needed.
 
@@ -69,19 +73,19 @@ class Probe:
             if any(abs(quick.gap - gap) <= quick.error for gap in expected):
                 return quick
         first = best = last = self.fourth_order(step)
-        for _ in range(_MAX_RUNGS):
-            if _suffices(best, wanted) or self._floor(last.step / _RUNG) >= best.error:
+        for _ in range(_MAX_STEP_CHANGES):
+            if _suffices(best, wanted) or self._floor(last.step / _STEP_RATIO) >= best.error:
                 break
-            longer, last = last, self.fourth_order(last.step / _RUNG)
+            longer, last = last, self.fourth_order(last.step / _STEP_RATIO)
             best = min(best, last, key=lambda estimate: estimate.error)
             if last.shares_kink(longer):
                 return best
         last = first
-        for _ in range(2 * _MAX_RUNGS):
-            too_long = last.step * _RUNG > self._target.longest_step
+        for _ in range(2 * _MAX_STEP_CHANGES):
+            too_long = last.step * _STEP_RATIO > self._target.longest_step
             if _suffices(best, wanted) or too_long or last.error > 2 * best.error or math.isinf(last.error):
                 break
-            last = self.fourth_order(last.step * _RUNG)
+            last = self.fourth_order(last.step * _STEP_RATIO)
             best = min(best, last, key=lambda estimate: estimate.error)
         return best
 

@@ -11,7 +11,7 @@ MethodName = Literal["directions", "entries"]
 
 
 @dataclass(eq=False, kw_only=True)
-class Options:
+class CheckOptions:
     """The keyword options of `check_gradients`, checked."""
 
     method: MethodName = "directions"
@@ -35,7 +35,9 @@ class Options:
 def select(names: Sequence[str], only: Sequence[str] | None) -> list[str]:
     """Return the names to check. A pattern that matches none is refused, since it would pass unseen."""
     if not names:
-        raise ValueError("Nothing to check: no parameter, and no tensor in the batch, requires gradients.")
+        raise ValueError(
+            "Nothing to check: every parameter and every tensor in the batch is empty or needs no gradient."
+        )
     if only is None:
         return list(names)
     for pattern in only or [""]:

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from surefoot._compat.python import add_note
 from surefoot._errors import GradientCheckError
 from surefoot._gradients.check import check_gradients
-from surefoot._gradients.options import Options, as_names
+from surefoot._gradients.options import CheckOptions, as_names
 from surefoot._gradients.replica import LossFn
 from surefoot._gradients.report import GradientReport
 
@@ -19,7 +20,7 @@ _MODES = ("train", "validation", "test")
 
 
 @dataclass(eq=False)
-class PhaseChecks(Options):
+class PhaseChecks(CheckOptions):
     """Runs `check_gradients` in the chosen `modes`: "train", "validation" and "test"; none given means all.
 
     It holds only options and plain records, so it can be copied and pickled.
@@ -39,12 +40,12 @@ class PhaseChecks(Options):
         """Check one batch, if the mode is a chosen one. A report that raises is kept too."""
         if mode not in self.modes:
             return
-        options = {option.name: getattr(self, option.name) for option in fields(Options)}
+        options = {option.name: getattr(self, option.name) for option in fields(CheckOptions)}
         try:
             report = check_gradients(model, batch, loss_fn, **options)
         except GradientCheckError as error:
             self.reports.append((mode, error.report))
-            error.add_note(f"Checked at the end of the {mode} phase.")
+            add_note(error, f"Checked at the end of the {mode} phase.")
             raise
         self.reports.append((mode, report))
         logger.info("Gradient check at the end of the %s phase: %s.", mode, report.verdict)

@@ -1,7 +1,6 @@
 """Counts forward passes, and shows a bar once a check has turned out to be long."""
 
 import time
-from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -10,7 +9,7 @@ _PATIENCE_SECONDS = 2.0
 _REFRESH_SECONDS = 0.1
 
 
-class Meter:
+class PassCounter:
     """The bar is drawn on standard error, only if that is a terminal, and is erased at the end."""
 
     def __init__(self) -> None:
@@ -43,7 +42,7 @@ class Meter:
         """Name the stage that the check is in, and how many tensors are through it."""
         self._bar.update(self._task, description=stage, completed=done, total=total)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "PassCounter":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """The loss as a repeatable function of working copies of the parameters and inputs."""
 
 import math
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from surefoot._gradients.copies import copy_attribute, copy_batch
-from surefoot._gradients.precision import Widening, widened
+from surefoot._compat.backward import copy_gradient_hooks, leaf_gradients
+from surefoot._compat.module_state import ModuleState, stop_power_iteration
 from surefoot._gradients.targets import Direction, Target
-from surefoot._tensors.backward import copy_gradient_hooks, leaf_gradients
-from surefoot._tensors.module_state import ModuleState, stop_power_iteration
-from surefoot._tensors.randomness import RandomState
+from surefoot._gradients.upcast import UpcastMode, upcast_dtype
+from surefoot._state.rng import RNGState
+from surefoot._state.sandbox import gradients_enabled
+from surefoot._tensors.trees import children, copy_batch, copy_leaf, rebuild
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 
@@ -41,14 +43,12 @@ _REFUSALS = (ValueError, RuntimeError, AssertionError)
 
 
 @contextmanager
-def replicate(problem: Problem, width: torch.dtype | None) -> Iterator["Replica"]:
+def replicate(problem: Problem, upcast: torch.dtype | None) -> Iterator["Replica"]:
     """Lend the model copies of its state, in the given type, and give it back its own however this ends."""
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
         # Even where only the loss is wanted: it may differentiate, and modules have other code for no_grad.
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        replica = Replica(problem, width)
+        stack.enter_context(gradients_enabled())
+        replica = Replica(problem, upcast)
         stack.callback(replica.rewind)
         for state in replica.states:
             stack.callback(state.restore)
@@ -56,23 +56,25 @@ def replicate(problem: Problem, width: torch.dtype | None) -> Iterator["Replica"
 
 
 class Replica:
-    """Each pass starts from the same buffers, attributes, batch and random state.
+    """Each pass starts from the same buffers, attributes, batch and RNG state.
 
     The user's tensors are only read. Changing their type in place would cut them off from
     DistributedDataParallel's hooks, and a backward pass through them would run an optimizer hooked to them.
     """
 
-    def __init__(self, problem: Problem, width: torch.dtype | None) -> None:
-        self.problem, self.width = problem, width
+    def __init__(self, problem: Problem, upcast: torch.dtype | None) -> None:
+        self.problem, self.upcast = problem, upcast
         self.states = [ModuleState(module) for module in problem.model.modules()]
-        self.random_state = RandomState.capture()
+        self.rng_state = RNGState.capture()
         self.targets: list[Target] = []
         #: The names of tensors that need gradients but cannot be moved entry by entry.
         self.unsupported: list[str] = []
         #: The loss, and its type, at the last `differentiate`.
         self.value, self.loss_dtype = 0.0, torch.float64
-        self._twins: dict[int, torch.Tensor] = {}
-        self._mode = Widening(width, self._twins)
+        self._copies: dict[int, torch.Tensor] = {}
+        self._mode = UpcastMode(upcast, self._copies)
+        #: Why some of the calls in the passes so far have a gradient that is not their derivative.
+        self.inexact = self._mode.inexact
         for name, parameter in problem.model.named_parameters():
             self._adopt(name, parameter)
         copy_batch(problem.batch, self._adopt_input, "batch")
@@ -95,7 +97,7 @@ class Replica:
         self.loss()  # raises if the move was not the reason
         return math.nan
 
-    def nudge(self, distance: float, generator: torch.Generator) -> None:
+    def perturb(self, distance: float, generator: torch.Generator) -> None:
         """Move every target at random, in units of its scale, and differentiate there if the model allows it."""
         for target in self.targets:
             values, (_, weights) = target.read(0, target.size), target.random_direction(generator)
@@ -112,18 +114,18 @@ class Replica:
         self.value, self.loss_dtype = loss.item(), loss.dtype
         padding = self._padding_rows()
         for target in self.targets:
-            if id(target.twin) in padding:
-                target.exempt_row(padding[id(target.twin)])
+            if id(target.working) in padding:
+                target.exempt_row(padding[id(target.working)])
             # A custom function that got the parameter from a closure sends its gradient to the original.
-            shares = (gradients.get(id(target.twin)), gradients.get(id(target.source)), target.twin.grad)
-            dense = [share.to_dense().to(target.twin.dtype) for share in shares if share is not None]
+            shares = (gradients.get(id(target.working)), gradients.get(id(target.source)), target.working.grad)
+            dense = [share.to_dense().to(target.working.dtype) for share in shares if share is not None]
             target.set_gradient(sum(dense[1:], dense[0]) if dense else None)
-            target.twin.grad = None
+            target.working.grad = None
 
     def rewind(self) -> None:
-        """Set the random generators back."""
+        """Restore the RNG state."""
         self._mode.rewind_generators()
-        self.random_state.restore()
+        self.rng_state.restore()
 
     def reset_modules(self) -> None:
         """Give each module the working parameters, and new copies of the rest of its state."""
@@ -135,7 +137,7 @@ class Replica:
             return copies[id(tensor)]
 
         for state in self.states:
-            state.lend(lambda value: copy_attribute(value, copy_once))
+            state.lend(lambda value: _copy_attribute(value, copy_once))
             _make_gradient_exact(state.module)
 
     def forward(self, watch: Callable[[], AbstractContextManager[None]] = nullcontext) -> torch.Tensor:
@@ -161,36 +163,36 @@ class Replica:
         return leaf_gradients(loss, self._mode.applied()) if loss.requires_grad else {}
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in self._twins:
-            return self._twins[id(tensor)]
-        copy = tensor.detach().to(widened(tensor.dtype, self.width), copy=True)
+        if id(tensor) in self._copies:
+            return self._copies[id(tensor)]
+        copy = tensor.detach().to(upcast_dtype(tensor.dtype, self.upcast), copy=True)
         return copy.requires_grad_(tensor.requires_grad)
 
     def _copy_state(self, tensor: torch.Tensor) -> torch.Tensor:
         """A kept view of a parameter, such as `self.weight.detach()`, has to move when the parameter does."""
-        owner = None if id(tensor) in self._twins else self._owners.get(_memory(tensor))
+        owner = None if id(tensor) in self._copies else self._owners.get(_memory(tensor))
         if owner is None:
             return self._copy(tensor)
-        base = owner.twin if tensor.requires_grad else owner.twin.detach()
+        base = owner.working if tensor.requires_grad else owner.working.detach()
         return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _adopt_input(self, name: str, tensor: torch.Tensor) -> None:
-        if tensor.requires_grad and id(tensor) not in self._twins:
+        if tensor.requires_grad and id(tensor) not in self._copies:
             self._adopt(name, tensor)
 
     def _adopt(self, name: str, tensor: torch.Tensor) -> None:
-        twin = self._copy(tensor)
-        if twin.is_sparse:
-            twin = twin.detach().coalesce().requires_grad_(tensor.requires_grad)
+        working = self._copy(tensor)
+        if working.is_sparse:
+            working = working.detach().coalesce().requires_grad_(tensor.requires_grad)
         if isinstance(tensor, nn.Parameter):
-            twin = nn.Parameter(twin.detach(), tensor.requires_grad)
-        vars(twin).update(vars(tensor))
-        self._twins[id(tensor)] = twin
+            working = nn.Parameter(working.detach(), tensor.requires_grad)
+        vars(working).update(vars(tensor))
+        self._copies[id(tensor)] = working
         if not tensor.requires_grad or not tensor.numel():
             return
-        copy_gradient_hooks(tensor, twin)
-        if twin.layout in (torch.strided, torch.sparse_coo) and not twin.is_nested:
-            self.targets.append(Target(name, tensor, twin))
+        copy_gradient_hooks(tensor, working)
+        if working.layout in (torch.strided, torch.sparse_coo) and not working.is_nested:
+            self.targets.append(Target(name, tensor, working))
         else:
             self.unsupported.append(name)
 
@@ -199,6 +201,13 @@ class Replica:
         tables = (module for module in self.problem.model.modules() if isinstance(module, nn.Embedding))
         rows = {id(table.weight): table.padding_idx for table in tables if table.padding_idx is not None}
         return rows | self._mode.padding
+
+
+def _copy_attribute(value: Any, copy_tensor: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Copy a module's attribute, looking only into plain containers: other objects may be a whole trainer."""
+    if type(value) in (list, tuple, dict, OrderedDict, defaultdict, deque):
+        return rebuild(value, [(key, _copy_attribute(child, copy_tensor)) for key, child in children(value) or ()])
+    return copy_tensor(value) if isinstance(value, torch.Tensor) else copy_leaf(value)
 
 
 def _memory(tensor: torch.Tensor) -> tuple[int, torch.dtype] | None:

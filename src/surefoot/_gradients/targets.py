@@ -30,12 +30,12 @@ class Target:
     A complex entry counts as two real ones, and a sparse tensor's entries are those that it stores.
     """
 
-    def __init__(self, name: str, source: torch.Tensor, twin: torch.Tensor) -> None:
-        self.name, self.source, self.twin = name, source, twin
-        self._values = twin.detach().values() if twin.is_sparse else twin.detach()
+    def __init__(self, name: str, source: torch.Tensor, working: torch.Tensor) -> None:
+        self.name, self.source, self.working = name, source, working
+        self._values = working.detach().values() if working.is_sparse else working.detach()
         self._real = _as_real(self._values)
         self.size = self._real.numel()
-        self.dtype, self.device = self._real.dtype, twin.device
+        self.dtype, self.device = self._real.dtype, working.device
         #: The size of the values, to which steps are proportioned. Zeros say nothing about it.
         self.scale = max(root_mean_square(self._real) or 0.1, 1e-3)
         #: Entries whose gradient is withheld by design.
@@ -48,7 +48,7 @@ class Target:
         if gradient is None:
             self.gradient = self._real.new_zeros(()).expand(self.size)
         else:
-            stored = gradient[tuple(self.twin.indices())] if self.twin.is_sparse else gradient
+            stored = gradient[tuple(self.working.indices())] if self.working.is_sparse else gradient
             self.gradient = _as_real(stored.detach().resolve_conj()).reshape(-1)
         self.typical_gradient = root_mean_square(self.gradient) if self.has_gradient else 0.0
 
@@ -93,15 +93,15 @@ class Target:
 
     def parts(self, position: int) -> range:
         """Return the positions that make up an entry: its own, or a complex number's two."""
-        width = 2 if self.twin.is_complex() else 1
+        width = 2 if self.working.is_complex() else 1
         return range(position - position % width, position - position % width + width)
 
     def look_up(self, position: int) -> tuple[tuple[int, ...], float | complex]:
         """Return the index and the value of a position's entry."""
         index = tuple(int(i) for i in np.unravel_index(position, self._real.shape))[: self._values.ndim]
         value = self._values[index].item()
-        if self.twin.is_sparse:
-            index = (*self.twin.indices()[:, index[0]].tolist(), *index[1:])
+        if self.working.is_sparse:
+            index = (*self.working.indices()[:, index[0]].tolist(), *index[1:])
         return index, value
 
 

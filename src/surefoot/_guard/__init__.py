@@ -1,5 +1,6 @@
-"""The guard: evidence, then a pure policy, then action."""
+"""The guard. Adapters report events to the controller, monitors return findings, and one pure policy decides."""
 
-from surefoot._guard.guard import Guard
+from surefoot._guard.controller import StepController
+from surefoot._guard.guard import Guard, attach, check_options
 
-__all__ = ["Guard"]
+__all__ = ["Guard", "StepController", "attach", "check_options"]

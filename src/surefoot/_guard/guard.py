@@ -1,46 +1,59 @@
 """The guard's public face."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence, Sized
-from typing import Any, Self, TypeVar
+from dataclasses import fields
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surefoot._guard.drivers import SizedWatch, Watch, guarded_step
-from surefoot._guard.engine import Engine
-from surefoot._guard.options import Folder, OnDivergence, OnFault, Options
-from surefoot._guard.run import Run
+from surefoot._guard.controller import StepController
+from surefoot._guard.hooks import Hooks
+from surefoot._guard.loops import SizedWatch, Watch, guarded_step
 from surefoot._incidents import Incident
+from surefoot._options import Folder, OnDivergence, OnFault, OnSpike, Options
+from surefoot._recording import recorder
+from surefoot._state.components import TrainingComponents
+from surefoot._state.modules import Models
 from surefoot._tensors.losses import require_loss_fn
-from surefoot._tensors.unwrapped import Models
 
 T = TypeVar("T")
+
+#: Each is told of every new guard.
+observers: list[Callable[["Guard", StepController], None]] = []
 
 
 class Guard:
     """Keeps NaN and infinity out of a model while it trains, and says where they came from.
 
-    It hooks the optimizer until `close`. On an accelerator a healthy step costs one host sync with SGD, Adam
-    or AdamW and two with other optimizers, and as many small collectives when there are several ranks.
+    Building it is enough: it finds the loss, the scaler, the schedulers and gradient accumulation by itself, and it
+    records each step so that it can replay a bad one. It stays on until `close`, or until the optimizer is freed.
+
+    On an accelerator a healthy step costs one host sync with SGD, Adam or AdamW and two with other optimizers, and
+    as many small collectives when there are several ranks.
 
     Args:
-        model: A module, or a list or dict of them.
-        optimizer: An optimizer, or a list of them. Each step of LBFGS, and of optimizers that take turns as
-            in a GAN, is preceded by a copy of their parameters and state, without which it could not be skipped.
+        model: A module, or a list or dict of them; None for an optimizer over bare tensors.
+        optimizer: An optimizer, or a list of them.
         on_fault: For NaN or infinity. "stop" raises `TrainingDiverged`. "skip" drops the step, and stops after
             too many. "rollback" skips, then goes back to a snapshot, then stops.
-        on_divergence: For a finite loss that has lost its progress: "warn", "stop", "rollback" or "ignore".
-        scheduler: The schedulers that a skipped step must not advance.
-        scaler: The loop's `GradScaler`, whose routine overflows are no fault.
+        on_divergence: For a loss that rises and stays high: "warn", "stop", "rollback" or "ignore".
+        on_spike: For a step whose finite loss or gradient is far enough out to do harm: "warn" or "skip".
+        record: False turns the recording off. Updates are still checked and skipped.
+        scheduler: The schedulers that `step` steps, and any that is not a torch `LRScheduler`.
+        scaler: The `GradScaler` that `step` uses.
+        extra_state: Objects with `state_dict` and `load_state_dict`, such as an EMA, that a rollback also restores.
         directory: Where incidents are saved; None saves nothing.
         save_batch: False keeps the batch's values out of saved incidents.
         max_incidents, max_incident_bytes: Bounds on what this guard saves.
-        replays: How many faults are repeated to explain them. 0 never repeats a step.
+        replays: How many faults of each kind are replayed until their samples are confirmed. Later ones are
+            replayed once. 0 never replays a step.
         max_consecutive_skips: How many steps in a row may be skipped.
         max_skip_share: The share of the last 100 steps that may be skipped.
         min_scale: An overflow at or below this loss scale is a fault.
-        max_rollbacks: How many rollbacks one bout of trouble may take.
+        max_rollbacks: The most rollbacks for one divergence or one run of faults.
         rewarm_steps: The length of the learning rate's warm-up after a rollback.
         snapshot_every: Steps between snapshots, which are taken only if a policy is "rollback".
         snapshot_directory: Keeps snapshots there and not in CPU memory. One folder per run.
@@ -50,13 +63,16 @@ class Guard:
 
     def __init__(
         self,
-        model: Models,
+        model: Models | None,
         optimizer: Optimizer | Sequence[Optimizer],
         *,
         on_fault: OnFault = "stop",
         on_divergence: OnDivergence = "warn",
+        on_spike: OnSpike = "warn",
+        record: bool = True,
         scheduler: Any = None,
         scaler: torch.amp.GradScaler | None = None,
+        extra_state: Any = (),
         directory: Folder | None = "incidents",
         save_batch: bool = True,
         max_incidents: int = 50,
@@ -72,66 +88,66 @@ class Guard:
         max_snapshot_bytes: int = 16 * 2**30,
         process_group: Any = None,
     ) -> None:
-        self._options = Options(
-            on_fault=on_fault,
-            on_divergence=on_divergence,
-            directory=directory,
-            save_batch=save_batch,
-            max_incidents=max_incidents,
-            max_incident_bytes=max_incident_bytes,
-            replays=replays,
-            max_consecutive_skips=max_consecutive_skips,
-            max_skip_share=max_skip_share,
-            min_scale=min_scale,
-            max_rollbacks=max_rollbacks,
-            rewarm_steps=rewarm_steps,
-            snapshot_every=snapshot_every,
-            snapshot_directory=snapshot_directory,
-            max_snapshot_bytes=max_snapshot_bytes,
-        )
-        self._engine = Engine(Run(model, optimizer, scheduler, scaler, process_group), self._options)
+        arguments = locals()
+        options = Options(**{option.name: arguments[option.name] for option in fields(Options)})
+        with recorder.paused():
+            components = TrainingComponents(model, optimizer, scheduler, scaler, process_group, extra_state)
+            self._controller = StepController(components, options)
+        self._hooks = Hooks(self._controller)
+        self._hooks.guard = self
+        for observer in observers:
+            observer(self, self._controller)
 
     @property
     def incidents(self) -> list[Incident]:
-        """The faults, divergences and spikes so far, oldest first; at most 1,000."""
-        return self._engine.verdicts.journal.incidents
+        """The faults, divergences, spikes and warnings so far, oldest first; at most 1,000."""
+        return self._controller.state.log.incidents
 
     @property
     def counts(self) -> dict[str, int]:
         """How many steps, faults, skips, rollbacks, divergences and spikes there have been."""
-        return dict(self._engine.verdicts.journal.counts)
+        return dict(self._controller.state.log.counts)
+
+    @property
+    def bad_samples(self) -> dict[int, int]:
+        """How many steps each row of the dataset has spoiled, by its dataset index."""
+        return dict(self._controller.state.log.bad_samples.counts)
+
+    @property
+    def healthy(self) -> bool:
+        """False from the first sign of trouble until it is over. Test it before overwriting a checkpoint."""
+        return self._controller.state.healthy
 
     @property
     def replaying(self) -> bool:
-        """Whether this iteration is the repeat of a faulty one."""
-        return self._engine.replaying
+        """Whether the guard is running the model or the loss function again, to explain a step."""
+        return self._controller.replaying
 
     @property
     def skipped(self) -> bool:
         """Whether the current step is being dropped. It is settled once `optimizer.step()` has returned."""
-        return self._engine.skipped
+        return self._controller.skipped
 
     @property
     def lr_scale(self) -> float:
         """What the scheduled learning rate is multiplied by in the next update; below 1 after a rollback."""
-        return self._engine.verdicts.rate.factor
+        return self._controller.state.lr_backoff.factor
 
     def watch(self, iterable: Iterable[T]) -> Iterable[T]:
-        """Yield the items of a loader, guarding the loop's body.
+        """Yield each item of a loader once, and make each iteration that calls an optimizer one step.
 
-        After each of the first few faults it yields the faulty item once more, with `replaying` set and the
-        update withheld. To number the batches, watch `enumerate(loader)`: the number then repeats too.
+        A skip then drops all updates of the iteration, and rewinds the RNG state if the fault lies in the batch.
         """
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"watch takes a loader or another iterable, not {type(iterable).__name__}")
-        return (SizedWatch if isinstance(iterable, Sized) else Watch)(self._engine, iterable)
+        return (SizedWatch if isinstance(iterable, Sized) else Watch)(self._controller, iterable)
 
     def observe(self, loss: Any = None, **metrics: Any) -> None:
         """Add the loss, and any named metrics, to what is checked before the next update. Does not sync."""
         if loss is not None:
-            self._engine.observe("loss", loss)
+            self._controller.observed("loss", loss)
         for name, value in metrics.items():
-            self._engine.observe(name, value)
+            self._controller.observed(name, value)
 
     def step(self, batch: T, loss_fn: Callable[[Any, T], Tensor], *, max_grad_norm: float | None = None) -> Tensor:
         """Run one whole step, with the guard's scaler and schedulers, and return its detached loss.
@@ -142,45 +158,60 @@ class Guard:
         require_loss_fn(loss_fn)
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be above 0, not {max_grad_norm!r}")
-        return guarded_step(self._engine, batch, loss_fn, max_grad_norm)
+        return guarded_step(self._controller, batch, loss_fn, max_grad_norm)
 
     def reset_detector(self) -> None:
         """Forget what a normal loss is. Call it on every rank when the data or the objective changes."""
-        self._engine.verdicts.reset_detector()
+        self._controller.state.forget_normal_levels()
+        self._controller.investigator.forget_normal_levels()
 
     def restore_latest(self) -> int | None:
         """Carry on a killed run from the newest snapshot in `snapshot_directory`, the guard's state included.
 
         Returns the step that comes next, or None if there is no snapshot.
         """
-        if self._options.snapshot_directory is None:
-            raise ValueError("restore_latest needs a guard with a snapshot_directory")
-        return self._engine.verdicts.restore_latest()
+        return self._controller.restore_latest()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the counts, incidents, detector and rollback state as plain values; not the snapshots."""
-        return self._engine.state_dict()
+        return self._controller.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on from a `state_dict`."""
-        self._engine.abandon()
-        self._engine.verdicts.load_state_dict(state)
+        self._controller.load_state_dict(state)
 
     def close(self) -> None:
         """Remove the guard's hooks. Its incidents and state stay readable."""
-        self._engine.close()
+        self._hooks.close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Guard":
         return self
 
-    def __exit__(self, exception_type: object, *details: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and not self._controller.closed:
+            self._controller.raised(error, recorder.capture(None))
         self.close()
-        if exception_type is None:  # a stop cannot be raised from a loop that was left by `break`
-            self._engine.verdicts.raise_if_stopped()
+        if error is None:  # a stop cannot be raised from a loop that was left by `break`
+            self._controller.raise_if_stopped()
 
     def __repr__(self) -> str:
-        counts = self.counts
+        controller, counts = self._controller, self.counts
         status = f"{counts['steps']} steps, {counts['skips']} skipped, {counts['rollbacks']} rolled back"
-        if self._engine.reminders.never_stepped:
+        if controller.warnings.never_stepped:
             status = "has not seen its optimizer step"
-        return f"<Guard on_fault={self._options.on_fault!r}: {status}{', closed' * self._engine.closed}>"
+        return f"<Guard on_fault={controller.options.on_fault!r}: {status}{', closed' * controller.closed}>"
+
+
+def attach(model: Models | None, optimizer: Any, **options: Any) -> tuple[Guard, StepController]:
+    """Build a guard for an adapter, with the controller to which the adapter reports its events."""
+    guard = Guard(model, optimizer, **options)
+    return guard, guard._controller
+
+
+def check_options(owner: str, options: dict[str, Any]) -> None:
+    """Check options as `Guard` will, before there is a model to give it."""
+    parameters = inspect.signature(Guard).parameters.values()
+    defaults = {option.name: option.default for option in parameters if option.kind is option.KEYWORD_ONLY}
+    if unknown := sorted(options.keys() - defaults.keys()):
+        raise TypeError(f"{owner} has no option {unknown[0]!r}. It takes {', '.join(defaults)}.")
+    Options(**{option.name: options.get(option.name, defaults[option.name]) for option in fields(Options)})

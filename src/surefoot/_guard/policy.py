@@ -1,41 +1,77 @@
-"""Decides what to do about trouble. Pure functions of numbers, so every rank decides alike."""
+"""Decides what to do about a finding. It changes nothing, every rank decides alike, and nothing overrides it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from surefoot._guard.options import RECENT_STEPS, Options
 from surefoot._incidents.incident import Action
+from surefoot._options import RECENT_STEPS, Options
+from surefoot._recovery import RollbackPlan, RollbackReason
+from surefoot._step import Finding
+
+#: The longest stretch of bad data that is waited out.
+MAX_WAITING_STEPS = 2000
 
 
 class Decision(NamedTuple):
     action: Action
-    #: Why skipping was not enough, as a sentence.
+    #: Why, as a sentence, where the options alone do not say.
     reason: str = ""
+    #: The rollback to carry out. A stop may have one too, so that it leaves a good model.
+    rollback: RollbackPlan | None = None
+    #: Whether a fault is past the limits on skips, and is skipped because the weights are healthy.
+    waits: bool = False
+
+
+class Possible(NamedTuple):
+    """What can be done. These are functions because their answers cost time, and they change nothing."""
+
+    plan_rollback: Callable[[RollbackReason, int], RollbackPlan]
+    can_wait_for_good_data: Callable[[], bool]
 
 
 @dataclass
-class Tally:
+class SkipCounter:
     """The faults that count towards the limits. The fields are stored in checkpoints."""
 
     in_a_row: int = 0
     recent: list[int] = field(default_factory=list)
 
-    def count(self, step: int) -> None:
-        self.in_a_row += 1
-        self.recent = [earlier for earlier in self.recent if earlier > step - RECENT_STEPS] + [step]
+    def with_fault(self, step: int) -> "SkipCounter":
+        recent = [earlier for earlier in self.recent if earlier > step - RECENT_STEPS]
+        return SkipCounter(self.in_a_row + 1, [*recent, step])
 
 
-def decide_fault(options: Options, tally: Tally, *, damaged: bool, applied: bool) -> Decision:
-    """Decide on a fault that `tally` already counts. `applied` means that its update cannot be taken back."""
+def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, possible: Possible) -> Decision:
+    """Choose the action for a finding at `step`. If it is a fault, `skips` already counts it."""
+    if finding.kind == "warning":
+        return Decision("warn")
+    if finding.kind == "spike":
+        return Decision(options.on_spike if finding.harmful else "record")
+    if finding.kind == "divergence":
+        if options.on_divergence == "rollback":
+            return _roll_back(possible.plan_rollback("divergence", finding.onset or 0))
+        return Decision("stop" if options.on_divergence == "stop" else "warn")
+
     if options.on_fault == "stop":
         return Decision("stop")
-    escalation: Action = "rollback" if options.on_fault == "rollback" else "stop"
-    if damaged:
-        return Decision(escalation)
-    if tally.in_a_row > options.max_consecutive_skips:
-        limit = f"max_consecutive_skips={options.max_consecutive_skips}"
-        return Decision(escalation, f"That makes {tally.in_a_row} bad steps in a row ({limit}).")
-    if len(tally.recent) / RECENT_STEPS > options.max_skip_share:
-        limit = f"max_skip_share={options.max_skip_share}"
-        return Decision(escalation, f"That makes {len(tally.recent)} bad steps of the last {RECENT_STEPS} ({limit}).")
-    return Decision("warn" if applied else "skip")
+    onset, reason = step - skips.in_a_row + 1, ""
+    if not finding.damaged:
+        if skips.in_a_row > options.max_consecutive_skips:
+            limit = f"max_consecutive_skips={options.max_consecutive_skips}"
+            reason = f"That makes {skips.in_a_row} bad steps in a row ({limit})."
+        elif len(skips.recent) / RECENT_STEPS > options.max_skip_share:
+            onset, limit = skips.recent[0], f"max_skip_share={options.max_skip_share}"
+            reason = f"That makes {len(skips.recent)} bad steps of the last {RECENT_STEPS} ({limit})."
+        else:
+            return Decision("warn" if finding.applied else "skip")
+        if skips.in_a_row <= MAX_WAITING_STEPS and not finding.applied and possible.can_wait_for_good_data():
+            reason = "The weights still work on earlier batches, so the guard waits for good data."
+            return Decision("skip", reason, waits=True)
+    if options.on_fault == "rollback":
+        return _roll_back(possible.plan_rollback("damage" if finding.damaged else "skips", onset), reason)
+    return Decision("stop", reason)
+
+
+def _roll_back(plan: RollbackPlan, reason: str = "") -> Decision:
+    return Decision("rollback" if plan.can_continue else "stop", reason, plan)

@@ -1,18 +1,19 @@
-"""Incidents: the record, its folder on disk, and replaying it. Only saving and replaying import torch."""
+"""Incidents: the record, its folder on disk, and replaying it. `archive`, `replay` and `log` import torch."""
 
-from surefoot._incidents.incident import Incident
-from surefoot._incidents.loading import load_incidents, load_readable, raise_together
-from surefoot._incidents.scene import Scene
-from surefoot._incidents.serial import from_json, to_json
+from surefoot._incidents.incident import Incident, StepCapture, from_json, repeat_key, to_json
+from surefoot._incidents.loading import BadRows, load_bad_rows, load_incidents, load_readable, raise_together
 from surefoot._incidents.store import IncidentStore
 
 __all__ = [
+    "BadRows",
     "Incident",
     "IncidentStore",
-    "Scene",
+    "StepCapture",
     "from_json",
+    "load_bad_rows",
     "load_incidents",
     "load_readable",
     "raise_together",
+    "repeat_key",
     "to_json",
 ]

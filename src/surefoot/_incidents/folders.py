@@ -1,4 +1,4 @@
-"""Makes and deletes folders so that a reader, or a crash, finds each one whole or not at all."""
+"""The files of an incident's folder, which is made and deleted so that a reader finds it whole or not at all."""
 
 import itertools
 import os
@@ -8,7 +8,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from surefoot._incidents.layout import PARTIAL
+#: The only file that is always there.
+RECORD = "incident.json"
+SETUP = "setup.safetensors"
+BATCH = "batch.safetensors"
+WEIGHTS = "weights.safetensors"
+OPTIMIZERS = "optimizers.safetensors"
+
+#: Starts the name of a folder that is being written or deleted, which readers pass over.
+PARTIAL = ".partial-"
+#: Lies beside the folders, with a line for each step that dataset rows spoiled. Ranks above 0 add a suffix.
+BAD_ROWS = "bad-rows{}.jsonl"
 
 
 @contextmanager

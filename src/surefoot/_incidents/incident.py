@@ -1,28 +1,46 @@
-"""The record of one thing that went wrong, and what the guard did about it."""
+"""The record of one thing that went wrong and of what the guard did about it, and its form as versioned JSON."""
+
+from __future__ import annotations
 
 import html
+import json
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from surefoot._records import Diagnosis, Reading
-from surefoot._records.paths import short_path
-from surefoot._records.text import printable
+from pydantic import TypeAdapter, ValidationError
+
+from surefoot._errors import IncidentError
+from surefoot._records import Diagnosis, LayerHistory, RootCause, StepMetrics
+from surefoot._records.text import printable, short_path
 
 if TYPE_CHECKING:
-    from torch import optim
+    from torch import nn, optim
 
-    from surefoot._tensors.unwrapped import Models
+    from surefoot._state.modules import Models
+    from surefoot._state.rng import RNGState
 
-Kind = Literal["fault", "divergence", "spike"]
+#: Version 2 only added fields and a kind, so version 1 is read with their defaults.
+VERSION = 2
+
+Kind = Literal["fault", "divergence", "spike", "warning"]
 Action = Literal["skip", "rollback", "stop", "warn", "record"]
+
+
+class StepCapture(NamedTuple):
+    """The state from before a step. `batch` is the handed batch or a recording's inputs, or None."""
+
+    batch: Any
+    rng_state: RNGState
+    model: nn.Module
+    optimizers: Sequence[optim.Optimizer] = ()
 
 
 @dataclass(kw_only=True)
 class Incident:
-    """A fault, a divergence or a spike, and the guard's action. Steps count from 0, skipped ones too."""
+    """A fault, divergence, loss spike or warning, and the guard's action. Steps count from 0, skipped ones too."""
 
     step: int
     kind: Kind
@@ -32,41 +50,98 @@ class Incident:
     #: The ranks on which a fault began; [0] in a single process.
     ranks: list[int] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
+    #: None if the evidence does not settle it.
+    root_cause: RootCause | None = None
     #: The step at which a divergence or a spike began.
     onset: int | None = None
     #: After a rollback, the step before which the restored snapshot was taken.
     restored_step: int | None = None
     #: The steps that led up to it, oldest first.
-    history: tuple[Reading, ...] = field(default=(), repr=False)
+    history: tuple[StepMetrics, ...] = field(default=(), repr=False)
+    layers: LayerHistory | None = field(default=None, repr=False)
     #: The folder that it is saved in.
     directory: Path | None = None
 
     def replay(
         self,
-        model: "Models",
+        model: Models,
         loss_fn: Callable[[Any, Any], Any],
         *,
-        optimizer: "optim.Optimizer | None" = None,
+        optimizer: optim.Optimizer | None = None,
         batch: Any = None,
     ) -> Diagnosis | None:
         """Diagnose the step again from its saved state, and return None if it is now healthy.
 
         `loss_fn(model, batch)` returns the loss. A fault in the update needs `optimizer`, and an incident
-        saved without its batch needs `batch`. The model, the optimizer and the random generators are left as
+        saved without its batch needs `batch`. The model, the optimizer and the RNG state are left as
         they were. Raises `IncidentError` for a missing or damaged file, or a model with other parameters.
         """
         from surefoot._incidents.replay import replay  # imports torch
 
-        return replay(self, model, loss_fn, optimizer, batch)
+        if self.kind != "fault":
+            reason = f"it was a {self.kind}, and only a fault has one step to blame"
+        elif self.directory is None or not self.directory.exists():
+            reason = "it was not saved, or its folder has been deleted"
+        else:
+            in_update = self.diagnosis is not None and self.diagnosis.phase == "optimizer"
+            return replay(self.directory, self.step, model, loss_fn, optimizer, batch, in_update=in_update)
+        raise IncidentError(f"Cannot replay step {self.step}: {reason}.")
 
     def __str__(self) -> str:
         details = [str(self.diagnosis)] if self.diagnosis else []
         details = [text for text in details if text.lower() not in self.message.lower()]
+        if cause := self.root_cause:
+            if cause.fix.lower() in "".join(details).lower():  # it is the line's own fix, which reads best there
+                details.append(str(cause).partition("\nFix: ")[0])
+            else:
+                details.insert(0, str(cause))
         if self.directory:
             details.append(f"Saved to {short_path(self.directory)}")
         return printable("\n".join([self.message, *(textwrap.indent(text, "  ") for text in details)]))
 
     def _repr_html_(self) -> str:
-        headline = f"<p><strong>{html.escape(printable(self.message))}</strong></p>"
-        place = f"<p>Saved to {html.escape(printable(short_path(self.directory)))}</p>" if self.directory else ""
-        return f"<div>{headline}{self.diagnosis._repr_html_() if self.diagnosis else ''}{place}</div>"
+        def paragraph(text: str) -> str:
+            return f"<p>{html.escape(printable(text))}</p>"
+
+        parts = [
+            f"<strong>{paragraph(self.message)}</strong>",
+            *map(paragraph, str(self.root_cause or "").splitlines()),
+        ]
+        if self.diagnosis:
+            parts.append(self.diagnosis._repr_html_())
+        if self.directory:
+            parts.append(paragraph(f"Saved to {short_path(self.directory)}"))
+        return f"<div>{''.join(parts)}</div>"
+
+
+def repeat_key(incident: Incident) -> Hashable | None:
+    """Return what repeats of one fault or loss spike share, whatever their rows. None for what is never grouped."""
+    if incident.kind not in ("fault", "spike") or incident.action in ("stop", "rollback"):
+        return None
+    found = incident.diagnosis or Diagnosis()
+    return incident.kind, incident.action, found.phase, found.op, found.filename, found.lineno, found.path, found.tensor
+
+
+_SCHEMA = TypeAdapter(Incident)
+
+
+def to_json(incident: Incident) -> dict[str, Any]:
+    """Return the incident as plain values. Non-finite numbers become "NaN", "Infinity" and "-Infinity"."""
+    fields = json.dumps(_SCHEMA.dump_python(incident), default=str)
+    return {"version": VERSION, **json.loads(fields, parse_constant=str)}
+
+
+def from_json(data: dict[str, Any]) -> Incident:
+    """The inverse of `to_json`. Raises `IncidentError` for another version or a field of the wrong type."""
+    if not isinstance(data, dict) or "version" not in data:
+        raise IncidentError("it has no format version, so it is not an incident")
+    if data["version"] not in (1, VERSION):
+        raise IncidentError(
+            f"it has format version {data['version']!r:.20}, and this surefoot reads 1 and {VERSION}. "
+            "Open it with the release that wrote it, or a newer one"
+        )
+    try:
+        return _SCHEMA.validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise IncidentError(f"{'.'.join(map(str, first['loc']))} is not valid: {first['msg']}") from error

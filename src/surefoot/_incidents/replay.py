@@ -1,25 +1,23 @@
-"""Lends a stored state to the caller's model and optimizer for as long as it takes to diagnose the step."""
+"""The files that a replay needs: what goes into them, and diagnosing the step again from them."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import nn, optim
 
 from surefoot._diagnosis import diagnose
 from surefoot._errors import IncidentError
 from surefoot._incidents.archive import read_archive
-from surefoot._incidents.capture import outline
-from surefoot._incidents.incident import Incident
-from surefoot._incidents.layout import BATCH, OPTIMIZERS, SETUP, WEIGHTS
+from surefoot._incidents.folders import BATCH, OPTIMIZERS, SETUP, WEIGHTS
 from surefoot._records import Diagnosis
-from surefoot._tensors.randomness import RandomState
-from surefoot._tensors.trees import map_tensors
-from surefoot._tensors.unwrapped import (
+from surefoot._state.checksums import checksums
+from surefoot._state.modules import (
     Models,
     as_module,
     buffers_by_name,
@@ -27,66 +25,154 @@ from surefoot._tensors.unwrapped import (
     modules_by_name,
     parameters_by_name,
 )
+from surefoot._state.rng import RNGState
+from surefoot._state.sandbox import assignments_undone, attributes_kept, gradients_enabled
+from surefoot._tensors.layouts import dtype_name
+from surefoot._tensors.trees import map_tensors
 
 logger = logging.getLogger("surefoot")
 
+T = TypeVar("T")
+
+# Below this size frozen weights are saved like the others, so that any model of the same shape can replay.
+_MAX_SAVED_FROZEN_BYTES = 2**18
+
+
+@dataclass
+class _Setup:
+    """The tree in SETUP."""
+
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
+
+    random: dict[str, torch.Tensor]
+    parameters: dict[str, str]
+    frozen: list[str]
+    training: dict[str, bool]
+    #: The checksums of the frozen parameters that are not in WEIGHTS. Version 1 has none.
+    left_out: dict[str, int] = field(default_factory=dict)
+
+
+def frozen_checksums(model: nn.Module) -> dict[int, int]:
+    """Return a checksum of each frozen parameter by its id, or none if they are small. Reads each once."""
+    frozen = [p for p in model.parameters() if not (p.requires_grad or p.is_meta or nn.parameter.is_lazy(p))]
+    if sum(p.numel() * p.element_size() for p in frozen) <= _MAX_SAVED_FROZEN_BYTES:
+        return {}
+    return dict(zip(map(id, frozen), checksums(frozen), strict=True))
+
+
+def unchanged_frozen(model: nn.Module, at_start: dict[int, int]) -> dict[str, int]:
+    """Return by name the checksums of the frozen parameters that are as the run found them."""
+    now = frozen_checksums(model) if at_start else {}
+    same = {key for key, checksum in now.items() if at_start.get(key) == checksum}
+    return {name: now[id(p)] for name, p in parameters_by_name(model).items() if id(p) in same}
+
+
+def setup_tree(model: nn.Module, rng_state: RNGState, left_out: dict[str, int]) -> dict[str, Any]:
+    """Return the RNG state, and all about the model but its values."""
+    return {
+        "random": rng_state.to_tensors(),
+        "parameters": _outline(model),
+        "frozen": [name for name, p in parameters_by_name(model).items() if not p.requires_grad],
+        "training": {name: module.training for name, module in modules_by_name(model).items()},
+        "left_out": left_out,
+    }
+
+
+def weights_tree(model: nn.Module, left_out: dict[str, int]) -> dict[str, torch.Tensor] | None:
+    """Return the parameters and buffers, unless some are sharded or otherwise not whole in this process."""
+    tensors = {
+        name: t for name, t in (parameters_by_name(model) | buffers_by_name(model)).items() if name not in left_out
+    }
+    return tensors if all(map(is_ordinary, tensors.values())) else None
+
+
+def optimizers_tree(model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> list[dict[str, Any]] | None:
+    """Return for each optimizer its class's name, and each of the model's parameters' learning rate and state."""
+    if not optimizers or not all(is_ordinary(p) for p in model.parameters() if p.requires_grad):
+        return None
+    names = {parameter: name for name, parameter in parameters_by_name(model).items()}
+    return [
+        {
+            "class": type(optimizer).__name__,
+            "lr": {
+                names[p]: group.get("lr") for group in optimizer.param_groups for p in group["params"] if p in names
+            },
+            "state": {names[p]: state for p, state in optimizer.state.items() if p in names},
+        }
+        for optimizer in optimizers
+    ]
+
+
+def _outline(model: torch.nn.Module) -> dict[str, str]:
+    """Return each parameter's type and shape, by which a model is recognised."""
+    return {name: _describe(parameter) for name, parameter in parameters_by_name(model).items()}
+
+
+def _describe(parameter: torch.Tensor) -> str:
+    if torch.nn.parameter.is_lazy(parameter):
+        return "uninitialised"
+    return f"{dtype_name(parameter.dtype)}{list(parameter.shape)}"
+
 
 def replay(
-    incident: Incident,
+    folder: Path,
+    step: int,
     given: Models,
     loss_fn: Callable[[Any, Any], Any],
     optimizer: optim.Optimizer | None,
     batch: Any,
+    *,
+    in_update: bool,
 ) -> Diagnosis | None:
     """Do what `Incident.replay` describes."""
     model = as_module(given)
-    in_update = incident.diagnosis is not None and incident.diagnosis.phase == "optimizer"
     if in_update and optimizer is None:
         raise IncidentError(
-            f"The fault of step {incident.step} was in the optimizer's update. "
+            f"The fault of step {step} was in the optimizer's update. "
             "Pass one like it, as replay(model, loss_fn, optimizer=optimizer)."
         )
-    folder = _replayable_folder(incident, needs_batch=batch is None)
+    _check_files(folder, step, needs_batch=batch is None)
     device = next((p.device for p in model.parameters() if not p.is_cpu), torch.device("cpu"))
-    setup = read_archive(folder / SETUP, device)
-    _check_model(folder, setup["parameters"], outline(model))
+    setup = _read(folder / SETUP, device, _Setup)
+    _check_model(folder, setup.parameters, _outline(model))
     if batch is None:
         batch = read_archive(folder / BATCH, device)
 
-    with ExitStack() as undo:
-        _lend_modes(undo, model, setup)
+    with gradients_enabled(), assignments_undone(model), attributes_kept(*filter(None, [optimizer])):
+        _set_modes(model, setup)
         if (folder / WEIGHTS).exists():
-            _lend_weights(undo, folder, model, read_archive(folder / WEIGHTS, device))
+            _check_frozen(folder, model, setup.left_out)
+            _set_weights(folder, model, _read(folder / WEIGHTS, device, dict[str, torch.Tensor]))
         else:
             logger.warning("%s has no weights, so the replay uses those that the model has now.", folder)
         if optimizer is not None and (folder / OPTIMIZERS).exists():
-            _lend_optimizer_state(undo, folder, model, optimizer, read_archive(folder / OPTIMIZERS, device))
+            stored = _read(folder / OPTIMIZERS, device, list[dict[str, Any]])
+            _set_optimizer_state(folder, model, optimizer, stored)
         elif in_update:
             logger.warning("%s has no optimizer state, so the replay uses the optimizer as it is.", folder)
-        undo.callback(RandomState.capture().restore)
-        RandomState.from_tensors(setup["random"]).restore()
+        RNGState.from_tensors(setup.random).restore()
         return diagnose(model, batch, lambda _, data: loss_fn(given, data), optimizer=optimizer)
 
 
-def _replayable_folder(incident: Incident, *, needs_batch: bool) -> Path:
-    folder = incident.directory
-    if incident.kind != "fault":
-        reason = f"it was a {incident.kind}, and only a fault has one step to blame"
-    elif folder is None or not folder.exists():
-        reason = "it was not saved, or its folder has been deleted"
-    elif not (folder / SETUP).exists():
-        reason = (
-            f"{folder} has no {SETUP}. The step did not run under guard.watch or guard.step, "
-            "or the state from before it was lost or did not fit"
-        )
+def _read(path: Path, device: torch.device, kind: type[T]) -> T:
+    try:
+        config = None if kind is _Setup else _Setup.__pydantic_config__
+        return TypeAdapter(kind, config=config).validate_python(read_archive(path, device))
+    except ValidationError as error:
+        raise IncidentError(f"Cannot open {path}: it does not hold what a file of this name should.") from error
+
+
+def _check_files(folder: Path, step: int, *, needs_batch: bool) -> None:
+    if not (folder / SETUP).exists():
+        reason = f"{folder} has no {SETUP}. The step was not recorded, or the file did not fit or was deleted"
     elif needs_batch and not (folder / BATCH).exists():
         reason = (
             f"{folder} has no {BATCH}. The batch was not seen, did not fit, or save_batch was False. "
             "If you have it, pass it as replay(model, loss_fn, batch=batch)"
         )
     else:
-        return folder
-    raise IncidentError(f"Cannot replay step {incident.step}: {reason}.")
+        return
+    raise IncidentError(f"Cannot replay step {step}: {reason}.")
 
 
 def _check_model(folder: Path, stored: dict[str, str], given: dict[str, str]) -> None:
@@ -100,46 +186,47 @@ def _check_model(folder: Path, stored: dict[str, str], given: dict[str, str]) ->
         raise _wrong_model(folder, "; ".join(differences[:3]) + more)
 
 
+def _check_frozen(folder: Path, model: nn.Module, left_out: dict[str, int]) -> None:
+    parameters = parameters_by_name(model)
+    now = checksums(parameters[name] for name in left_out)
+    if different := [name for name, checksum in zip(left_out, now, strict=True) if checksum != left_out[name]]:
+        raise IncidentError(
+            f"Cannot replay {folder}: frozen weights that the run did not change are not saved, and {len(different)} "
+            f"of this model's have other values, such as {different[0]}. Load the weights that the run started from."
+        )
+
+
 def _wrong_model(folder: Path, reason: str) -> IncidentError:
     return IncidentError(f"Cannot replay {folder}, which was saved from a different model: {reason}.")
 
 
-def _lend(undo: ExitStack, owner: object, attribute: str, value: object) -> None:
-    original = getattr(owner, attribute)
-    setattr(owner, attribute, value)
-    undo.callback(setattr, owner, attribute, original)
-
-
-def _lend_modes(undo: ExitStack, model: nn.Module, setup: dict[str, Any]) -> None:
+def _set_modes(model: nn.Module, setup: _Setup) -> None:
     for name, module in modules_by_name(model).items():
-        _lend(undo, module, "training", setup["training"].get(name, setup["training"][""]))
-    frozen = set(setup["frozen"])
+        module.training = setup.training.get(name, setup.training[""])
+    frozen = set(setup.frozen)
     for name, parameter in parameters_by_name(model).items():
-        _lend(undo, parameter, "requires_grad", name not in frozen)
+        parameter.requires_grad = name not in frozen
 
 
-def _lend_weights(undo: ExitStack, folder: Path, model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
+def _set_weights(folder: Path, model: nn.Module, weights: dict[str, torch.Tensor]) -> None:
     modules, tensors = modules_by_name(model), parameters_by_name(model) | buffers_by_name(model)
-    if not all(map(is_ordinary, tensors.values())):
+    if not all(is_ordinary(tensors[name]) for name in weights.keys() & tensors.keys()):
         raise IncidentError(f"Cannot replay {folder} on a sharded or meta model. Build it whole, in one process.")
-    # Autocast remembers its casts of parameters, and cannot tell that their values were swapped.
-    torch.clear_autocast_cache()
-    undo.callback(torch.clear_autocast_cache)
     for name, stored in weights.items():
         owner, _, attribute = name.rpartition(".")
         if name in tensors:
             # Swapping the memory needs no backup, and optimizers and ties still point at the same objects.
-            _lend(undo, tensors[name], "data", stored.detach().to(tensors[name].device))
+            tensors[name].data = stored.detach().to(tensors[name].device)
         elif hasattr(modules.get(owner), attribute):  # a buffer that is None until the first forward pass
-            _lend(undo, modules[owner], attribute, stored)
+            setattr(modules[owner], attribute, stored)
         else:
             raise _wrong_model(folder, f"this one has no buffer {name}")
 
 
-def _lend_optimizer_state(
-    undo: ExitStack, folder: Path, model: nn.Module, optimizer: optim.Optimizer, stored: list[dict[str, Any]]
+def _set_optimizer_state(
+    folder: Path, model: nn.Module, optimizer: optim.Optimizer, stored: list[dict[str, Any]]
 ) -> None:
-    """Lend the state and learning rates. Other settings stay the caller's, so that a cure can be tried."""
+    """Set the state and learning rates. Other settings stay the caller's, so that a fix can be tried."""
     parameters = parameters_by_name(model)
     names = {parameter: name for name, parameter in parameters.items()}
     updated = {names[p] for group in optimizer.param_groups for p in group["params"] if p in names}
@@ -152,12 +239,12 @@ def _lend_optimizer_state(
             f"model's parameters, and this is {kind} over {len(updated)}."
         )
     state = {parameters[name]: _beside(parameters[name], values) for name, values in match["state"].items()}
-    _lend(undo, optimizer, "state", defaultdict(dict, state))
+    optimizer.state = defaultdict(dict, state)
     groups = []
     for group in optimizer.param_groups:
         rates = (match["lr"][names[p]] for p in group["params"] if p in names)
         groups.append({**group, "lr": next(rates, group.get("lr"))})
-    _lend(undo, optimizer, "param_groups", groups)
+    optimizer.param_groups = groups
 
 
 def _beside(parameter: torch.Tensor, state: Any) -> Any:

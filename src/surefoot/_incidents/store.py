@@ -5,24 +5,42 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta, timezone
+from itertools import chain, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from surefoot._incidents import folders
-from surefoot._incidents.incident import Incident
-from surefoot._incidents.layout import BATCH, OPTIMIZERS, RECORD, SETUP, WEIGHTS
-from surefoot._incidents.privacy import without_batch_values
-from surefoot._incidents.retention import Entry, allot
-from surefoot._incidents.scene import Scene
-from surefoot._incidents.serial import to_json
+from surefoot._incidents.folders import BAD_ROWS, BATCH, OPTIMIZERS, RECORD, SETUP, WEIGHTS
+from surefoot._incidents.incident import Incident, StepCapture, to_json
+from surefoot._records import Diagnosis
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from surefoot._incidents.archive import Archive
 
 logger = logging.getLogger("surefoot")
+
+# In order of need, the share of the remaining room that each file may take. The large ones get half, so
+# that they never crowd out the batches of other incidents.
+_SHARES = {SETUP: 1.0, BATCH: 1.0, WEIGHTS: 0.5, OPTIMIZERS: 0.5}
+# Listed by name, so that a field added to Diagnosis is private until someone decides that it is not.
+_PLACES = ("phase", "op", "module", "filename", "lineno", "function", "source", "context", "library")
+_FINDINGS = ("path", "tensor", "samples", "harm", "cause", "reproduced", "spread")
+_POSITIONS = ("batch_size", "dataset_indices", "batch_number", "batch_indices")
+
+
+@dataclass(eq=False)
+class _Entry:
+    """An incident, its record as written, and the size in bytes of each of its files."""
+
+    incident: Incident
+    record: bytes
+    sizes: dict[str, int]
 
 
 class IncidentStore:
@@ -44,27 +62,44 @@ class IncidentStore:
         self._max_incidents, self._max_bytes = max_incidents, max_bytes
         self._suffix = f"-rank{rank}" if rank else ""
         self._save_batch = save_batch
-        self._entries: list[Entry] = []
-        self._saved_at = datetime.min.replace(tzinfo=UTC)
+        self._frozen: dict[int, int] = {}
+        self._entries: list[_Entry] = []
+        self._saved_at = datetime.min.replace(tzinfo=timezone.utc)
 
-    def save(self, incident: Incident, scene: Scene | None = None) -> None:
-        """Write the incident and as much of its scene as fits, and set `incident.directory`.
+    def save(self, incident: Incident, capture: StepCapture | None = None) -> None:
+        """Write the incident and as much of its capture as fits, and set `incident.directory`.
 
         It never raises: a failure is logged as a warning. Older incidents make room only once this one is
         safely written, and one that is deleted has its `directory` set back to None.
         """
         with _warning_on_failure(f"save the incident of step {incident.step} in {self._directory}"):
-            self._add(incident, scene)
+            self._add(incident, capture)
         with _warning_on_failure(f"delete old incidents from {self._directory}"):
             self._prune()
 
-    def _add(self, incident: Incident, scene: Scene | None) -> None:
+    def note_frozen(self, model: nn.Module) -> None:
+        """Take checksums of the frozen weights, which are left out for as long as they match. It never raises."""
+        from surefoot._incidents import replay  # imports torch
+
+        with _warning_on_failure("read the frozen weights"):
+            self._frozen = replay.frozen_checksums(model) | self._frozen
+
+    def note_rows(self, step: int, diagnosis: Diagnosis) -> None:
+        """Append the dataset rows that spoiled a step to a file that the limits do not touch. It never raises."""
+        base = {row.index: row.base_index for row in diagnosis.rows}
+        rows = [[index, base.get(index)] for index in diagnosis.dataset_indices or ()]
+        with _warning_on_failure(f"note the bad rows of step {step} in {self._directory}"):
+            self._directory.mkdir(parents=True, exist_ok=True)
+            with (self._directory / BAD_ROWS.format(self._suffix)).open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"step": step, "rows": rows}) + "\n")
+
+    def _add(self, incident: Incident, capture: StepCapture | None) -> None:
         record = self._record(incident)
         if len(record) > self._max_bytes:
             raise ValueError(f"its record of {len(record):,} bytes is over the limit of {self._max_bytes:,}")
-        archives = {} if scene is None else self._pack(incident, scene)
+        archives = {} if capture is None else self._pack(incident, capture)
         sizes = {RECORD: len(record)} | {name: archive.nbytes for name, archive in archives.items()}
-        entry = Entry(incident, record, sizes)
+        entry = _Entry(incident, record, sizes)
         files = self._allot([*self._entries, entry]).get(entry)
         if files is None:
             return
@@ -80,31 +115,36 @@ class IncidentStore:
         self._entries.append(entry)
 
     def _record(self, incident: Incident) -> bytes:
-        data = to_json(incident if self._save_batch else without_batch_values(incident))
+        data = to_json(incident if self._save_batch else _without_batch_values(incident))
         del data["directory"]  # the folder can be moved
         # Readers sort by this, so it must rise even if the clock is coarse or is set back.
-        self._saved_at = max(datetime.now(UTC), self._saved_at + timedelta(microseconds=1))
+        self._saved_at = max(datetime.now(timezone.utc), self._saved_at + timedelta(microseconds=1))
         return json.dumps({"saved_at": self._saved_at.isoformat(timespec="microseconds"), **data}).encode()
 
-    def _pack(self, incident: Incident, scene: Scene) -> dict[str, Archive]:
-        from surefoot._incidents import capture
+    def _pack(self, incident: Incident, capture: StepCapture) -> dict[str, Archive]:
+        from surefoot._incidents import replay  # imports torch
         from surefoot._incidents.archive import Archive
 
-        parts = {SETUP: capture.setup, BATCH: capture.batch, WEIGHTS: capture.weights}
-        if not self._save_batch:
-            del parts[BATCH]
+        left_out: dict[str, int] = {}
+        with _warning_on_failure(f"check the frozen weights for step {incident.step}"):
+            left_out = replay.unchanged_frozen(capture.model, self._frozen)
+        parts: dict[str, Callable[[], Any]] = {
+            SETUP: lambda: replay.setup_tree(capture.model, capture.rng_state, left_out),
+            BATCH: lambda: capture.batch if self._save_batch else None,
+            WEIGHTS: lambda: replay.weights_tree(capture.model, left_out),
+        }
         # Optimizer state is often twice the size of the weights, and cannot cause a fault before the update.
         if incident.diagnosis is None or incident.diagnosis.phase not in ("input", "forward", "backward"):
-            parts[OPTIMIZERS] = capture.optimizers
+            parts[OPTIMIZERS] = lambda: replay.optimizers_tree(capture.model, capture.optimizers)
         archives = {}
         for name, read in parts.items():
             with _warning_on_failure(f"prepare {name} for step {incident.step}"):
-                if (tree := read(scene)) is not None:
+                if (tree := read()) is not None:
                     archives[name] = Archive(tree)
         return archives
 
-    def _allot(self, entries: list[Entry]) -> dict[Entry, set[str]]:
-        return allot(entries, max_incidents=self._max_incidents, max_bytes=self._max_bytes)
+    def _allot(self, entries: list[_Entry]) -> dict[_Entry, set[str]]:
+        return _allot(entries, max_incidents=self._max_incidents, max_bytes=self._max_bytes)
 
     def _prune(self) -> None:
         folder_of = {entry: folder for entry in self._entries if (folder := _own_folder(entry))}
@@ -120,7 +160,55 @@ class IncidentStore:
         self._entries = [entry for entry in folder_of if entry in kept]
 
 
-def _own_folder(entry: Entry) -> Path | None:
+def _allot(entries: Sequence[_Entry], *, max_incidents: int, max_bytes: int) -> dict[_Entry, set[str]]:
+    """Return the entries to keep, of those given oldest first, with the files that each may keep."""
+    room = max_bytes
+    kept: dict[_Entry, set[str]] = {}
+    for entry in _by_worth(entries)[:max_incidents]:
+        if entry.sizes[RECORD] <= room:
+            kept[entry] = {RECORD}
+            room -= entry.sizes[RECORD]
+    for entry, files in kept.items():
+        for name, share in _SHARES.items():
+            usable = name == SETUP or SETUP in files
+            if usable and name in entry.sizes and entry.sizes[name] <= room * share:
+                files.add(name)
+                room -= entry.sizes[name]
+    return kept
+
+
+def _by_worth(entries: Sequence[_Entry]) -> list[_Entry]:
+    """What stopped the run comes first and spikes last. Between, skips take turns with rarer incidents."""
+    stops = [e for e in entries if e.incident.action == "stop"]
+    skips = [e for e in entries if e.incident.action == "skip"]
+    spikes = [e for e in entries if e.incident.action == "record"]
+    rarer = [e for e in entries if e.incident.action not in ("stop", "skip", "record")]
+    turns = chain.from_iterable(zip_longest(_ends_first(skips), _ends_first(rarer)))
+    return [*reversed(stops), *filter(None, turns), *_ends_first(spikes)]
+
+
+def _ends_first(entries: list[_Entry]) -> list[_Entry]:
+    """The first, the newest, the second, and so on inwards."""
+    return [entries[i // 2] if i % 2 == 0 else entries[-1 - i // 2] for i in range(len(entries))]
+
+
+def _without_batch_values(incident: Incident) -> Incident:
+    """Return a copy with no hint, which quotes operands, no preview of a row and no range for any tensor."""
+    if (cause := incident.root_cause) and cause.kind == "bad_data":  # its evidence may quote an outlier
+        evidence = "The data is bad. Its values are left out, because save_batch is False."
+        incident = replace(incident, root_cause=replace(cause, evidence=evidence))
+    if (diagnosis := incident.diagnosis) is None:
+        return incident
+    tensors = tuple(
+        replace(summary, minimum=None, maximum=None, error=summary.error and "reason withheld")
+        for summary in diagnosis.tensors
+    )
+    public = {name: getattr(diagnosis, name) for name in (*_PLACES, *_FINDINGS, *_POSITIONS)}
+    rows = tuple(replace(row, preview=None) for row in diagnosis.rows)
+    return replace(incident, diagnosis=Diagnosis(**public, tensors=tensors, rows=rows))
+
+
+def _own_folder(entry: _Entry) -> Path | None:
     """Return the entry's folder, unless it was removed: another run may have taken the name since."""
     folder = entry.incident.directory
     intact = folder and (folder / RECORD).is_file() and (folder / RECORD).read_bytes() == entry.record

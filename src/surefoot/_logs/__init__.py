@@ -1,6 +1,7 @@
-"""Reads the loss curve out of a training log, whichever tool wrote it."""
+"""Reads the runs in a training log, whichever tool wrote it, and says whether each one failed."""
 
 from surefoot._logs.curve import Curve
-from surefoot._logs.files import read_curve
+from surefoot._logs.files import FORMATS, read_runs
+from surefoot._logs.verdict import Verdict, check_runs
 
-__all__ = ["Curve", "read_curve"]
+__all__ = ["FORMATS", "Curve", "Verdict", "check_runs", "read_runs"]

@@ -1,6 +1,7 @@
-"""Reads JSON Lines, transformers' trainer_state.json, and a JSON list of rows."""
+"""Reads JSON Lines, transformers' trainer_state.json, a JSON list of rows, and a Keras history."""
 
 import json
+from itertools import zip_longest
 from typing import Any
 
 from surefoot._errors import UsageError
@@ -22,7 +23,7 @@ def read_json(text: str, asked: Choice) -> Columns:
 
 def _is_lines(text: str) -> bool:
     first = text.lstrip().partition("\n")[0].rstrip()
-    return first.startswith("{") and first.endswith("}") and '"log_history"' not in first
+    return first.startswith("{") and first.endswith("}") and first != text.strip()
 
 
 def _read_lines(text: str, asked: Choice) -> Columns:
@@ -43,14 +44,29 @@ def _read_lines(text: str, asked: Choice) -> Columns:
 
 
 def _read_document(document: Any, asked: Choice) -> Columns:
-    entries = document.get("log_history") if isinstance(document, dict) else document
+    if isinstance(document, dict):
+        document = document.get("log_history", document.get("history", document))
+    entries = _rows_of(document) if isinstance(document, dict) else document
     if not isinstance(entries, list):
-        raise UsageError("it is JSON, but neither a list of rows nor an object with a 'log_history' list.")
+        raise UsageError("it is JSON, but holds neither a list of rows nor a list for each metric.")
     limit_rows(len(entries))
     columns = Columns(asked, "entry")
     for place, entry in enumerate(entries, 1):
         _add(columns, place, entry)
     return columns
+
+
+def _rows_of(history: dict[str, Any]) -> list[dict[str, Any]]:
+    """Turn a list for each metric into one row per epoch. pandas writes a list as an object with numbered keys."""
+    lists = {
+        name: list(values.values()) if isinstance(values, dict) else values
+        for name, values in history.items()
+        if isinstance(values, list) or (isinstance(values, dict) and all(map(str.isdigit, values)))
+    }
+    if not any(lists.values()):
+        return [history]
+    rows = enumerate(zip_longest(*lists.values()), 1)
+    return [{"epoch": number} | dict(zip(lists, row, strict=True)) for number, row in rows]
 
 
 def _add(columns: Columns, place: int, record: Any) -> None:

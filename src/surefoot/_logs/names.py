@@ -1,15 +1,19 @@
-"""Works out from their names which columns hold the step, the loss and the gradient norm."""
+"""Works out from their names which columns hold the step, the loss and the rest."""
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from surefoot._errors import UsageError
 
 _TRAINING = {"train", "training", "trainer", "metrics"}
 _PLAIN_LOSS = _TRAINING | {"loss", "losses", "trainloss", "step", "batch", "epoch", "total", "lm", "value"}
-_NOT_TRAINING_LOSS = {"val", "valid", "validation", "eval", "test", "dev", "scale", "best", "min", "max"}
+_PLAIN_LOSS |= {"avg", "average", "mean", "running"}
+_EVALUATION = {"val", "valid", "validation", "validate", "validating", "eval", "evaluation", "test", "testing", "dev"}
+_NOT_A_VALUE = {"scale", "scaler", "best", "min", "max"}
+_NOT_TRAINING_LOSS = _EVALUATION | _NOT_A_VALUE
 _STEP_NAMES = (
     "globalstep",
     "step",
@@ -25,6 +29,13 @@ _STEP_NAMES = (
 _STEP_FILLERS = _TRAINING | {"num", "number", "no", "current", "optimizer"}
 _NORM_NAMES = ("gradnorm", "gradientnorm", "grad20normtotal", "gnorm", "norm")
 _NORM_FILLERS = _TRAINING | {"step", "global", "optim", "l2"}
+_RATE_NAMES = ("lr", "learningrate", "lradam", "lradamw", "lrsgd")
+_RUN_NAMES = ("fold", "kfold", "run", "seed", "trial", "repeat", "experiment")
+# These may also name the parts of one run, as "warmup" and "decay" do.
+_PART_NAMES = ("split", "phase", "mode", "stage", "set", "subset", "rank", "model", "optimizer", "task")
+_LABEL_FILLERS = {"id", "uuid", "idx", "index", "name", "num", "number", "no", "cv", "local", "global"}
+_KEY_NAMES = ("key", "tag", "metric", "metricname", "name", "variable")
+_VALUE_NAMES = ("value", "metricvalue")
 _LISTED = 30
 
 
@@ -34,6 +45,8 @@ class Choice(NamedTuple):
     step: str | None = None
     loss: str | None = None
     grad_norm: str | None = None
+    #: The column that tells runs apart.
+    by: str | None = None
 
 
 def is_loss(name: str, asked: Choice) -> bool:
@@ -41,12 +54,42 @@ def is_loss(name: str, asked: Choice) -> bool:
     return _folded(name) == _folded(asked.loss) if asked.loss else "loss" in name.casefold()
 
 
+def is_plain_loss(name: str) -> bool:
+    """Say whether a column is the whole training loss, and not one of its terms."""
+    return _PLAIN_LOSS.issuperset(_words(name))
+
+
+def is_loss_value(name: str) -> bool:
+    """Say whether a column holds some loss, and not the loss scale or a best loss that starts at infinity."""
+    return is_loss(name, Choice()) and _NOT_A_VALUE.isdisjoint(_words(name))
+
+
+def is_label(name: str) -> bool:
+    """Say whether a column may tell runs apart, or training from evaluation."""
+    return _stem(name, _LABEL_FILLERS) in _RUN_NAMES + _PART_NAMES
+
+
+def always_names_a_run(name: str) -> bool:
+    """Say whether a label starts another run even if the steps go on."""
+    return _stem(name, _LABEL_FILLERS) in _RUN_NAMES
+
+
+@lru_cache(maxsize=1024)
+def split_of(text: str) -> Literal["training", "evaluation"] | None:
+    """Return the split that a label, or the start of a line, names."""
+    words = re.findall(r"[a-z]+", text.lower())
+    if "train" in words or "training" in words:
+        return "training"
+    return None if _EVALUATION.isdisjoint(words) else "evaluation"
+
+
 def is_wanted(name: str, asked: Choice) -> bool:
     """Say whether a column could be chosen, so that a reader need not keep the others."""
     return (
         is_loss(name, asked)
-        or _folded(name) in {"epoch", "value", *(_folded(option) for option in asked if option)}
-        or _stem(name, _STEP_FILLERS) in _STEP_NAMES
+        or _folded(name) in {_folded(option) for option in asked if option}
+        or is_label(name)
+        or any((step_column([name]), epoch_column([name]), learning_rate_column([name]), *key_and_value([name])))
         or _stem(name, _NORM_FILLERS) in _NORM_NAMES
     )
 
@@ -54,29 +97,41 @@ def is_wanted(name: str, asked: Choice) -> bool:
 def choose(names: Iterable[str], counts: Mapping[str, int], asked: Choice) -> Choice:
     """Pick among all `names`, given how many values each wanted column holds."""
     names = list(names)
-    step, loss, grad_norm = (option and _find(option, names) for option in asked)
+    step, loss, grad_norm, by = (option and _find(option, names) for option in asked)
     loss = loss or _training_loss(names, counts)
     # Of several counters, some may be filled in evaluation rows only.
-    full = [name for name, count in counts.items() if count >= counts.get(loss, 0)]
-    return Choice(
-        step or _first(full, _STEP_NAMES, _STEP_FILLERS) or _first(counts, _STEP_NAMES, _STEP_FILLERS),
-        loss,
-        grad_norm or _first(counts, _NORM_NAMES, _NORM_FILLERS),
-    )
+    filled = {name: min(count, counts.get(loss, 0)) for name, count in counts.items() if step_column([name])}
+    fullest = [name for name, count in filled.items() if count == max(filled.values())]
+    return Choice(step or step_column(fullest), loss, grad_norm or _first(counts, _NORM_NAMES, _NORM_FILLERS), by)
+
+
+def step_column(names: Iterable[str]) -> str | None:
+    """Return the column that counts steps, if there is one."""
+    return _first(names, _STEP_NAMES, _STEP_FILLERS)
 
 
 def epoch_column(names: Iterable[str]) -> str | None:
     """Return the column that counts epochs, if there is one."""
-    return _first(names, ("epoch",), set())
+    return _first(names, ("epoch", "epochs"), _STEP_FILLERS)
+
+
+def learning_rate_column(names: Iterable[str]) -> str | None:
+    """Return the learning rate's column, if there is one."""
+    return _first(names, _RATE_NAMES, _TRAINING | {"optim", "optimizer"})
+
+
+def key_and_value(names: Iterable[str]) -> tuple[str | None, str | None]:
+    """Return the two columns of a table that has one row for each metric and step."""
+    return _first(names, _KEY_NAMES, set()), _first(names, _VALUE_NAMES, set())
 
 
 def _training_loss(names: list[str], counts: Mapping[str, int]) -> str:
     losses = [name for name in counts if is_loss(name, Choice())]
-    if plain := [name for name in losses if _PLAIN_LOSS.issuperset(_words(name))]:
+    if plain := [name for name in losses if is_plain_loss(name)]:
         # Frameworks log an epoch's or a run's mean beside each step's loss. The fullest column is the step's.
         return max(plain, key=lambda name: (counts[name], -len(name)))
     training = [name for name in losses if _NOT_TRAINING_LOSS.isdisjoint(_words(name))]
-    candidates = training or [name for name in losses if "scale" not in _words(name)]
+    candidates = training or [name for name in losses if is_loss_value(name)]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:

@@ -5,16 +5,19 @@ import reprlib
 from typing import Any
 
 BLANKS = frozenset({"", "-", "NA", "N/A", "n/a", "#N/A", "None", "null", "NULL"})
+LARGEST_STEP = 2**53
 
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
+_GROUPED_BY_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+,\d+")
 _SPACED = re.compile(r"(?<=\d)[ '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}](?=\d{3}\b)")
 _ONLY_DECIMAL = re.compile(r"\b0,\d|\d,\d{4}")
-_PRINTED_TENSOR = re.compile(r"tensor\(\[?([^,\])]+)")
-_LARGEST_STEP = 2**53
+_PRINTED_SCALAR = re.compile(r"(?:tensor|array|np\.\w+)\(\[?([^,\])]+)")
 
 
 def is_number(text: str) -> bool:
-    """Say whether text is a number, with either decimal mark."""
+    """Say whether text is a number, with either decimal mark, or as Python prints a tensor or a NumPy scalar."""
+    if scalar := _PRINTED_SCALAR.match(text):
+        text = scalar[1]
     try:
         float(text.replace(",", "."))
     except ValueError:
@@ -35,8 +38,10 @@ def to_number(cell: Any, decimal_comma: bool) -> float:
     except (ValueError, TypeError, OverflowError):
         pass
     text = _SPACED.sub("", cell).replace("\N{MINUS SIGN}", "-") if isinstance(cell, str) else ""
-    if tensor := _PRINTED_TENSOR.match(text):
-        text = tensor[1]
+    if scalar := _PRINTED_SCALAR.match(text):
+        text = scalar[1]
+    elif _GROUPED_BY_POINTS.fullmatch(text):
+        text = text.replace(".", "")
     elif not decimal_comma and _GROUPED.fullmatch(text):
         if text.count(",") == 1 and "." not in text:
             raise ValueError(f"the comma in {cell!r} could mark decimals or thousands; write it without one")
@@ -51,6 +56,6 @@ def to_step(cell: Any, decimal_comma: bool) -> int:
     if type(cell) is str and "," in cell and not decimal_comma and _GROUPED.fullmatch(cell):
         cell = cell.replace(",", "")
     value = to_number(cell, decimal_comma)
-    if not (value.is_integer() and abs(value) <= _LARGEST_STEP):
+    if not (value.is_integer() and abs(value) <= LARGEST_STEP):
         raise ValueError(f"{reprlib.repr(cell)} is not a step number; choose another column with --step")
     return int(value)

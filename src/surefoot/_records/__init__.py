@@ -1,7 +1,9 @@
 """The plain records that the other packages pass around."""
 
-from surefoot._records.diagnosis import Diagnosis, Hop, Location
-from surefoot._records.readings import Reading
+from surefoot._records.diagnosis import Diagnosis, Hop, Location, Row
+from surefoot._records.hint import Hint
+from surefoot._records.history import LayerHistory, StepMetrics
+from surefoot._records.root_cause import RootCause
 from surefoot._records.summary import TensorSummary
 
-__all__ = ["Diagnosis", "Hop", "Location", "Reading", "TensorSummary"]
+__all__ = ["Diagnosis", "Hint", "Hop", "LayerHistory", "Location", "RootCause", "Row", "StepMetrics", "TensorSummary"]

@@ -1,13 +1,16 @@
-"""The explanation of one fault."""
+"""The explanation of one fault, and its forms as text and as HTML. Users' text stays text in both."""
 
 from dataclasses import dataclass
+from html import escape
 from typing import Literal
 
-from surefoot._records.display import as_html, as_text
 from surefoot._records.summary import TensorSummary
+from surefoot._records.text import numbered, printable, short_path
 
 Phase = Literal["input", "parameter", "forward", "backward", "optimizer"]
 Cause = Literal["batch", "model", "transient"]
+
+_MAX_ROWS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,34 @@ class Hop:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Row:
+    """What is known of the data behind one sample."""
+
+    #: None for a row of another rank or micro-batch of the same step.
+    sample: int | None
+    #: The index that was passed to the dataset, and the one that a Subset passed on.
+    index: int | None = None
+    base_index: int | None = None
+    #: For an IterableDataset, how many items it had yielded before this one.
+    stream_position: int | None = None
+    #: Its file name, id, text or decoded tokens.
+    preview: str | None = None
+    #: How many steps it has spoiled, this one included.
+    failures: int | None = None
+
+    def __str__(self) -> str:
+        """Return what the index alone does not say, which may be nothing."""
+        text = f"Sample {self.sample}" if self.index is None else f"Row {self.index}"
+        if self.base_index is not None:
+            text += f" of the Subset is row {self.base_index} of the dataset underneath"
+        elif self.stream_position is not None:
+            text += f" is item {self.stream_position} of the stream"
+        elif not self.preview:
+            return ""
+        return f"{text}: {self.preview}" if self.preview else f"{text}."
+
+
+@dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     """Where a fault came from. A field is None where it does not apply or is not known."""
 
@@ -50,6 +81,14 @@ class Diagnosis:
     path: str | None = None
     tensor: str | None = None
     samples: list[int] | None = None
+    #: How many samples the batch was found to have.
+    batch_size: int | None = None
+    #: The indices that were passed to the dataset for `samples`, sorted. Never a guess.
+    dataset_indices: list[int] | None = None
+    rows: tuple[Row, ...] = ()
+    #: Where the samples have no dataset index: the batch's number in its loader's pass, and all of its indices.
+    batch_number: int | None = None
+    batch_indices: list[int] | None = None
     hint: str | None = None
     #: What was harmed, as a clause: "the loss is NaN".
     harm: str | None = None
@@ -60,7 +99,113 @@ class Diagnosis:
     tensors: tuple[TensorSummary, ...] = ()
 
     def __str__(self) -> str:
-        return as_text(self)
+        return _as_text(self)
 
     def _repr_html_(self) -> str:
-        return as_html(self)
+        return _as_html(self)
+
+
+def _place(diagnosis: Diagnosis) -> str | None:
+    if diagnosis.filename is None:
+        return None
+    function = f", in {diagnosis.function}" if diagnosis.function else ""
+    module = f" ({diagnosis.module})" if diagnosis.module else ""
+    use = "First used at " if diagnosis.phase in ("input", "parameter") else ""
+    return f"{use}{short_path(diagnosis.filename)}:{diagnosis.lineno}{function}{module}"
+
+
+def _sentences(diagnosis: Diagnosis) -> list[str]:
+    """Return what was computed, for which rows, and the fix."""
+    sentences = (diagnosis.hint or "").splitlines()
+    if not sentences and diagnosis.harm:
+        sentences = [f"{diagnosis.harm[0].upper()}{diagnosis.harm[1:]}."]
+    if diagnosis.samples:
+        samples = f"{numbered('sample', diagnosis.samples)} of this batch"
+        elsewhere = {row.index for row in diagnosis.rows if row.sample is None}
+        here = [index for index in diagnosis.dataset_indices or () if index not in elsewhere]
+        rows = here and numbered("dataset row", here)
+        if sentences:
+            first = sentences[0].removesuffix(".")
+            sentences[0] = f"{first}, for {rows} ({samples})." if rows else f"{first}, from {samples}."
+        else:
+            sentences = [f"It came from {rows} ({samples})." if rows else f"It came from {samples}."]
+        sentences[0] += _repeats(diagnosis.rows)
+        sentences[1:1] = about_rows(diagnosis)
+    elif diagnosis.cause == "model" and diagnosis.phase in ("forward", "backward"):
+        sentences.insert(1, "No sample in particular is to blame: look at the model's code or its weights.")
+    return sentences or ["The cause is not known."]
+
+
+def _repeats(rows: tuple[Row, ...]) -> str:
+    failures = {row.index: row.failures or 0 for row in rows}
+    if max(failures.values(), default=0) < 2:
+        return ""
+    worst = max(failures, key=failures.__getitem__)
+    return f" {'That row' if len(failures) == 1 else f'Row {worst}'} has now failed {failures[worst]:,} times."
+
+
+def about_rows(diagnosis: Diagnosis) -> list[str]:
+    """Return what is known of the samples' data besides their dataset indices, a line each."""
+    lines = []
+    if elsewhere := sorted(row.index for row in diagnosis.rows if row.sample is None and row.index is not None):
+        lines.append(f"Another batch of this step failed too, on {numbered('dataset row', elsewhere)}.")
+    if diagnosis.batch_indices:
+        rows = numbered("dataset row", diagnosis.batch_indices)
+        lines.append(f"The batch was made from {rows}. Which of them is in which sample is not known.")
+    elif diagnosis.batch_number is not None:
+        lines.append(f"This is batch {diagnosis.batch_number} of the loader's stream, which gives no dataset index.")
+    return lines + list(dict.fromkeys(filter(None, map(str, diagnosis.rows[:_MAX_ROWS_SHOWN]))))
+
+
+def _library(diagnosis: Diagnosis) -> list[tuple[str, str]]:
+    library = diagnosis.library
+    if library is None or (library.filename, library.lineno) == (diagnosis.filename, diagnosis.lineno):
+        return []
+    return [(f"{short_path(library.filename)}:{library.lineno}, in {library.function}", library.source)]
+
+
+def _as_text(diagnosis: Diagnosis) -> str:
+    """Return the place, the source line, what was computed and the cure, a line each."""
+    lines = []
+    for place, source in [(_place(diagnosis), diagnosis.source), *_library(diagnosis)]:
+        if place:
+            lines += [place, f"    {source}"] if source else [place]
+    return printable("\n".join(lines + _sentences(diagnosis)))
+
+
+def _element(tag: str, text: object, style: str = "") -> str:
+    return f'<{tag} style="text-align:left;{style}">{escape(printable(str(text)))}</{tag}>'
+
+
+def _table(title: str, header: tuple[str, ...], rows: list[tuple[object, ...]]) -> str:
+    if not rows:
+        return ""
+    lines = [[_element("th", cell) for cell in header], *([_element("td", c) for c in row] for row in rows)]
+    body = "".join(f"<tr>{''.join(cells)}</tr>" for cells in lines)
+    return f"<details><summary>{title}</summary><table>{body}</table></details>"
+
+
+def _as_html(diagnosis: Diagnosis) -> str:
+    """Return the text's content, with the lines around the source and tables of the spread and the tensors."""
+    parts = [_element("strong", f"Fault: {diagnosis.harm}")] if diagnosis.harm else []
+    if place := _place(diagnosis):
+        parts.append(_element("p", place))
+        for number, text in diagnosis.context or [(diagnosis.lineno, diagnosis.source or "")]:
+            shade = "background:rgba(220,60,60,.2)" if number == diagnosis.lineno else ""
+            parts.append(_element("pre", f"{number:>4}  {text}", f"margin:0;{shade}"))
+    for place, source in _library(diagnosis):
+        parts += [_element("p", place), _element("pre", source)]
+    parts += [_element("p", sentence) for sentence in _sentences(diagnosis)]
+    hops: list[tuple[object, ...]] = [
+        (
+            hop.op,
+            hop.module or "",
+            hop.location.source if hop.location else "",
+            f"{hop.bad:,} of {hop.total:,}",
+        )
+        for hop in diagnosis.spread
+    ]
+    tensors: list[tuple[object, ...]] = [(t.name, list(t.shape), t.dtype, t.status) for t in diagnosis.tensors]
+    parts.append(_table("How it spread", ("operation", "module", "line", "bad values"), hops))
+    parts.append(_table("Tensors", ("name", "shape", "dtype", "values"), tensors))
+    return f"<div>{''.join(parts)}</div>"

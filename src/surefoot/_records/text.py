@@ -1,6 +1,37 @@
-"""Keeps users' text from acting on a terminal."""
+"""Text as it is shown to a reader."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
 
 
 def printable(text: str) -> str:
     """Return the text with control characters, other than line breaks and tabs, written as escapes."""
     return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def short_path(path: str | Path) -> str:
+    """Return a library's file from its package on, and one below the working folder from there."""
+    text = str(path).rpartition(f"site-packages{os.sep}")[2]
+    return str(Path(text).relative_to(Path.cwd())) if Path(text).is_relative_to(Path.cwd()) else text
+
+
+def numbered(noun: str, numbers: Sequence[int], limit: int = 10) -> str:
+    """Return "row 3", or "rows 3, 5 and 8", with a count in place of those beyond the limit."""
+    names = [str(number) for number in numbers[:limit]]
+    if len(numbers) > limit:
+        names.append(f"{len(numbers) - limit:,} more")
+    return f"{noun} {names[0]}" if len(names) == 1 else f"{noun}s {', '.join(names[:-1])} and {names[-1]}"
+
+
+def row_counts(counts: Counter[int], limit: int = 5) -> str:
+    """Return "row 4711, 7 times; row 12, once", the most frequent first."""
+    parts = [f"row {row}, {'once' if n == 1 else f'{n:,} times'}" for row, n in counts.most_common(limit)]
+    return "; ".join(parts) + (f"; and {len(counts) - limit:,} more rows" if len(counts) > limit else "")
+
+
+def steps_counted_from(first: int, text: str) -> str:
+    """Return the guard's own sentences with each "step 12" counted from `first` and not from 0."""
+    return re.sub(r"(?<=\b[Ss]tep )\d+", lambda number: str(int(number[0]) + first), text)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import jinja2
 from markupsafe import Markup
 
-from surefoot._incidents import Incident
-from surefoot._records.paths import short_path
-from surefoot._records.text import printable
+from surefoot._records.diagnosis import about_rows
+from surefoot._records.text import printable, short_path
 from surefoot._report import tables
-from surefoot._report.plots import plot_history
+from surefoot._report.contents import Contents
+from surefoot._report.plots import plot_history, plot_layers
 
 
-def render_page(incidents: Sequence[Incident], *, title: str, errors: Sequence[Exception] = ()) -> str:
-    """Return the page. `errors` are those of the incidents that could not be opened."""
+def render_page(contents: Contents, *, title: str) -> str:
+    """Return the page."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("surefoot._report"),
         autoescape=True,
@@ -24,13 +24,15 @@ def render_page(incidents: Sequence[Incident], *, title: str, errors: Sequence[E
         lstrip_blocks=True,
     )
     environment.filters |= {
+        "about_rows": about_rows,
         "base64": lambda data: base64.b64encode(data).decode(),
         "dedent": _dedent,
         "short_path": short_path,
     }
-    plots = [plot_history(incident, incidents[:index]) for index, incident in enumerate(incidents)]
-    template = environment.get_template("page.html")
-    return template.render(title=title, incidents=incidents, errors=errors, plots=plots, tables=tables)
+    incidents = contents.incidents
+    earlier = {id(incident): incidents[:index] for index, incident in enumerate(incidents)}
+    plots = [(plot_history(first, earlier[id(first)]), plot_layers(first)) for first, *_ in contents.groups]
+    return environment.get_template("page.html").render(title=title, contents=contents, plots=plots, tables=tables)
 
 
 def _visible(value: object) -> object:

@@ -6,8 +6,11 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from surefoot._incidents import Incident
-from surefoot._records import Diagnosis, Location, TensorSummary
+from surefoot._records import Diagnosis, Location, RootCause, TensorSummary
+from surefoot._records.text import numbered, row_counts
+from surefoot._report.contents import Contents
 
+_MAX_BAD_ROWS = 20
 _ACTIONS = {
     "skip": "skipped",
     "rollback": "rolled back",
@@ -32,10 +35,51 @@ def tally(incidents: Sequence[Incident]) -> str:
     return ", ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items()) or "no incidents"
 
 
-def overview(incidents: Sequence[Incident]) -> Table:
-    """One row for each incident."""
-    rows = [(str(i.step), i.kind, _ACTIONS[i.action], _origin(i), _samples(i.diagnosis, 6)) for i in incidents]
-    return _table(("Step", "Kind", "Action", "Origin", "Samples"), rows)
+def overview(groups: Sequence[Sequence[Incident]]) -> Table:
+    """One row for each incident and its repeats."""
+    rows = [
+        (
+            f"{first.step} and {len(repeats)} more" if repeats else str(first.step),
+            first.kind,
+            _ACTIONS[first.action],
+            first.root_cause.kind.replace("_", " ") if first.root_cause else "",
+            _origin(first),
+            _numbers(sorted(_rows_of([first, *repeats])), 6),
+            _numbers(first.diagnosis.samples, 6) if first.diagnosis and not repeats else "",
+        )
+        for first, *repeats in groups
+    ]
+    return _table(("Step", "Kind", "Action", "Cause", "Origin", "Dataset rows", "Samples"), rows)
+
+
+def cause_name(cause: RootCause) -> str:
+    """Return "learning rate (confirmed)"."""
+    return cause.kind.replace("_", " ") + " (confirmed)" * cause.confirmed
+
+
+def repeats(group: Sequence[Incident], contents: Contents) -> str | None:
+    """Say when an incident happened again, and on which rows. Those are counted over unsaved incidents too."""
+    if len(group) == 1:
+        return None
+    text = f"The same {group[0].kind} at {numbered('step', [incident.step for incident in group[1:]])}"
+    counts = Counter({row: max(contents.bad_rows.counts[row], n) for row, n in _rows_of(group).items()})
+    return f"{text}. In all: dataset {row_counts(counts)}." if counts else f"{text}."
+
+
+def bad_rows(contents: Contents) -> Table:
+    """The rows that spoiled the most steps."""
+    diagnoses = [
+        incident.diagnosis for incident in contents.incidents if incident.diagnosis and incident.kind != "warning"
+    ]
+    previews = {row.index: row.preview for diagnosis in diagnoses for row in diagnosis.rows if row.preview}
+    counts, base_indices = contents.bad_rows
+    rows = [
+        (row_counts(Counter({index: n})), str(base_indices.get(index, "")), previews.get(index, ""))
+        for index, n in counts.most_common(_MAX_BAD_ROWS)
+    ]
+    if len(counts) > _MAX_BAD_ROWS:
+        rows.append((f"and {len(counts) - _MAX_BAD_ROWS:,} more: see surefoot show --json", "", ""))
+    return _table(("Failures", "Row under the Subset", "Contents"), rows)
 
 
 def facts(incident: Incident) -> dict[str, str]:
@@ -47,8 +91,9 @@ def facts(incident: Incident) -> dict[str, str]:
         "Module": diagnosis.module,
         "Batch entry": diagnosis.path,
         "Tensor": diagnosis.tensor,
-        "Samples": _samples(diagnosis, 200),
-        "Cause": diagnosis.cause and _CAUSES[diagnosis.cause],
+        "Dataset rows": _numbers(diagnosis.dataset_indices, 200),
+        "Samples": _numbers(diagnosis.samples, 200),
+        "Comes from": diagnosis.cause and _CAUSES[diagnosis.cause],
         "Reproduced": "no" if diagnosis.reproduced is False else None,
         "Began at step": incident.onset,
         "Rolled back to step": incident.restored_step,
@@ -76,7 +121,7 @@ def spread(diagnosis: Diagnosis, *, with_source: bool = True) -> Table:
 def tensors(summaries: Sequence[TensorSummary]) -> Table:
     """Each tensor's state and the range of its finite values."""
     rows = [(s.name, s.status, str(list(s.shape)), s.dtype, _number(s.minimum), _number(s.maximum)) for s in summaries]
-    return _table(("Tensor", "State", "Shape", "Type", "Least", "Greatest"), rows)
+    return _table(("Tensor", "State", "Shape", "Type", "Minimum", "Maximum"), rows)
 
 
 def by_health(diagnosis: Diagnosis) -> tuple[list[TensorSummary], list[TensorSummary]]:
@@ -92,7 +137,10 @@ def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Table:
 
 
 def _origin(incident: Incident) -> str:
-    if (diagnosis := incident.diagnosis) is None:
+    diagnosis = incident.diagnosis
+    if incident.root_cause and incident.root_cause.names and not (diagnosis and diagnosis.phase):
+        return incident.root_cause.names[0]
+    if diagnosis is None or (incident.kind != "fault" and not diagnosis.phase):
         return "" if incident.onset is None else f"began at step {incident.onset}"
     if diagnosis.phase == "input":
         return f"batch {diagnosis.path or ''}".strip()
@@ -103,10 +151,14 @@ def _origin(incident: Incident) -> str:
     return diagnosis.op or _UNEXPLAINED[diagnosis.reproduced]
 
 
-def _samples(diagnosis: Diagnosis | None, limit: int) -> str:
-    samples = (diagnosis and diagnosis.samples) or []
-    more = f" and {len(samples) - limit:,} more" if len(samples) > limit else ""
-    return ", ".join(map(str, samples[:limit])) + more
+def _rows_of(incidents: Sequence[Incident]) -> Counter[int]:
+    return Counter(row for each in incidents if each.diagnosis for row in each.diagnosis.dataset_indices or ())
+
+
+def _numbers(numbers: Sequence[int] | None, limit: int) -> str:
+    numbers = numbers or []
+    more = f" and {len(numbers) - limit:,} more" if len(numbers) > limit else ""
+    return ", ".join(map(str, numbers[:limit])) + more
 
 
 def _line(location: Location | None, with_source: bool) -> tuple[str, str]:

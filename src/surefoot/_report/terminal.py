@@ -1,30 +1,36 @@
 """Incidents in a terminal. Every string goes through `_text`, so none is read as markup or a control code."""
 
-from collections.abc import Sequence
+from textwrap import indent
 
 import rich.table
 from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from surefoot._incidents import Incident
 from surefoot._records import Diagnosis
 from surefoot._records.text import printable
 from surefoot._report import tables
+from surefoot._report.contents import Contents
 
 _MAX_TENSORS = 20
 
 
-def print_incidents(console: Console, incidents: Sequence[Incident]) -> None:
-    """Print an overview and each incident's story; for a single incident, its story and its evidence."""
+def print_contents(console: Console, contents: Contents) -> None:
+    """Print an overview, the bad rows and each incident; for a single incident, also its tensors."""
+    incidents, groups = contents.incidents, contents.groups
     if len(incidents) != 1:
         console.print(_text(f"{tables.tally(incidents).capitalize()}."))
-        _print_table(console, tables.overview(incidents))
-    for incident in incidents:
-        story = _text(str(incident))
-        story.stylize("bold", 0, len(printable(incident.message)))
-        console.print(story, soft_wrap=True)  # wrapping would break paths and source lines
+    if len(groups) > 1:
+        if main := contents.main:
+            console.print(_text(f"{main.message}\n{indent(str(main.root_cause), '  ')}"), soft_wrap=True)
+        _print_table(console, tables.overview(groups))
+    for group in groups:
+        repeats = tables.repeats(group, contents)
+        text = _text(f"{group[0]}\n  {repeats}" if repeats else str(group[0]))
+        text.stylize("bold", 0, len(printable(group[0].message)))
+        console.print(text, soft_wrap=True)  # wrapping would break paths and source lines
         console.print()
+    _print_table(console, tables.bad_rows(contents), "Bad rows of the dataset")
     if len(incidents) == 1 and incidents[0].diagnosis:
         _print_evidence(console, incidents[0].diagnosis)
 

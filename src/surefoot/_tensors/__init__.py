@@ -1,1 +1,1 @@
-"""Reading tensors: walking containers, the finite scan, random state, ranks, and all private torch API."""
+"""Reading tensors: walking containers, the finite scan and summaries."""

@@ -32,8 +32,8 @@ def all_finite(tree: object) -> bool:
     """Return whether nothing in the tree is NaN or infinite.
 
     The tree is a tensor, number, NumPy array, module (its parameters and buffers), optimizer (its state and
-    learning rates), or any nesting of containers of these. Other things inside it are passed over. Of a
-    DTensor, this rank's shard is read. Tensors on accelerators cost one sync in all.
+    learning rates), or any nesting of containers of these. Other things inside it are passed over, as are
+    meta tensors. Of a DTensor, this rank's shard is read. Tensors on accelerators cost one sync in all.
     """
     return _all_finite([value for _, value in _checkable(tree)])
 

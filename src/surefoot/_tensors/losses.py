@@ -1,11 +1,11 @@
 """Tells a `loss_fn(model, batch)`, and its result, from what is mistaken for one."""
 
-from torch import Tensor
-from torch.nn.modules.loss import _Loss
+from torch import Tensor, nn
 
 
 def require_loss_fn(loss_fn: object) -> None:
-    if not callable(loss_fn) or isinstance(loss_fn, _Loss):
+    is_criterion = any(kind.__module__ == nn.MSELoss.__module__ for kind in type(loss_fn).__mro__)
+    if not callable(loss_fn) or is_criterion:
         raise TypeError(
             f"loss_fn must be a function of (model, batch), not {type(loss_fn).__name__}. "
             "For a criterion, pass lambda model, batch: criterion(model(batch[0]), batch[1])."

@@ -5,13 +5,14 @@ import torch
 from torch import Tensor
 
 from surefoot._records import TensorSummary
-from surefoot._tensors.layouts import chunks, dtype_name, local, stored_values
+from surefoot._tensors.layouts import chunks, dtype_name, plain_parts, stored_values
 
 
 def summarize(name: str, tensor: Tensor) -> TensorSummary:
     """Count a tensor's bad values and find the range of the others. A failure is reported, not raised.
 
-    A complex value counts once, as NaN if either part is, and has no range.
+    A complex value counts once, as NaN if either part is, and has no range. Nor has a quantized subclass, whose
+    codes and scales are counted.
     """
     shape: tuple[int, ...] = ()
     dtype = "?"
@@ -20,14 +21,15 @@ def summarize(name: str, tensor: Tensor) -> TensorSummary:
         shape = () if tensor.is_nested else tuple(tensor.shape)
         nan = posinf = neginf = 0
         extremes: list[float] = []
-        for chunk in chunks(stored_values(tensor.dequantize() if tensor.is_quantized else tensor)):
+        parts = plain_parts(tensor.dequantize() if tensor.is_quantized else tensor) or [tensor]
+        for chunk in (chunk for part in parts for chunk in chunks(stored_values(part))):
             values = _worse_part(chunk) if chunk.is_complex() else chunk
             values = values if values.is_floating_point() else values.float()
             nan += int(values.isnan().sum())
             posinf += int(values.isposinf().sum())
             neginf += int(values.isneginf().sum())
             finite = values[values.isfinite()]
-            if len(finite) and not chunk.is_complex():
+            if len(finite) and len(parts) == 1 and not chunk.is_complex():
                 extremes += map(float, finite.aminmax())
     except Exception as error:
         return TensorSummary(name, shape, dtype, error=str(error).partition("\n")[0] or repr(error))
@@ -41,7 +43,10 @@ def _worse_part(values: Tensor) -> Tensor:
 
 def first_bad(tensor: Tensor) -> tuple[tuple[int, ...], complex]:
     """Return the index and value of the first NaN or infinity in a tensor that has one."""
-    tensor = local(tensor).detach()
+    parts = plain_parts(tensor)
+    if len(parts) > 1:  # a place among codes or scales would mean nothing to the user
+        return (), first_bad(next(part for part in parts if summarize("", part).bad))[1]
+    tensor = parts[0].detach()
     if tensor.is_nested:
         row, part = next((row, part) for row, part in enumerate(tensor.unbind()) if summarize("", part).bad)
         index, value = first_bad(part)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from surefoot._tensors.randomness import RandomState
+from surefoot._state.rng import RNGState
 
 
 class Bookmark:
@@ -60,12 +60,12 @@ class Bookmark:
 
     def _capture(self) -> dict[str, Any]:
         return {
-            "global": RandomState.capture().to_tensors(),
+            "global": RNGState.capture().to_tensors(),
             "loader": [g.get_state() for g in self._generators],
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:
         # torch.load's map_location may have moved them, and generators take their state from the CPU.
-        RandomState.from_tensors({name: tensor.cpu() for name, tensor in saved["global"].items()}).restore()
+        RNGState.from_tensors({name: tensor.cpu() for name, tensor in saved["global"].items()}).restore()
         for generator, state in zip(self._generators, saved["loader"], strict=False):
             generator.set_state(state.cpu())

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
-from surefoot._errors import TrainingDiverged
-from surefoot._guard import Guard
+from surefoot._guard import Guard, StepController, attach
 from surefoot._incidents import Incident
+from surefoot._step import LossFunction
 from surefoot.callbacks import State
-
-T = TypeVar("T")
 
 
 class Guarding:
@@ -18,7 +16,7 @@ class Guarding:
     def __init__(self, state: State, options: dict[str, Any] | None) -> None:
         self._state, self._options = state, options
         self._latest: Guard | None = None
-        self._stop: TrainingDiverged | None = None
+        self._controller: StepController | None = None
         with self.attached():  # so that the guard refuses bad options now, and not in `fit`
             pass
 
@@ -35,28 +33,36 @@ class Guarding:
             yield
             return
         options = {"scheduler": state.scheduler, "scaler": state.scaler, **self._options}
-        with closing(Guard(state.model, state.optimizer, **options)) as guard:
+        guard, self._controller = attach(state.model, state.optimizer, **options)
+        with closing(guard):
             if self._latest:
                 guard.load_state_dict(self._latest.state_dict())
             state.guard = self._latest = guard
             try:
                 yield
+            except BaseException as error:
+                self._controller.raised(error, None)
+                raise
             finally:
-                state.guard = None
+                state.guard = self._controller = None
 
-    def watch(self, items: Iterator[T]) -> Iterator[T]:
-        """Yield the items, and a faulty one twice. The guard's stop is held for `raise_if_stopped`."""
-        guard = self._state.guard
-        self._stop = None
-        try:
-            yield from guard.watch(items) if guard else items
-        except TrainingDiverged as stop:
-            self._stop = stop
+    def batch_started(self, batch: Any, loss_fn: LossFunction) -> None:
+        if self._controller:
+            self._controller.batch_started(batch, loss_fn)
+
+    def batch_ended(self, *, closes_window: bool) -> bool:
+        """Return whether the guard wants to stop. `raise_if_stopped` does that, after the callbacks have had a say."""
+        if self._controller is None:
+            return False
+        self._controller.batch_ended()
+        if closes_window:
+            self._controller.data_ended()
+        return self._controller.state.stop is not None
 
     def raise_if_stopped(self) -> None:
         """Raise the guard's stop, unless a callback has answered the fault by stopping the run itself."""
-        if self._stop and not (self._state.stop_training and self._state.skipped):
-            raise self._stop
+        if self._controller and not (self._state.stop_training and self._state.skipped):
+            self._controller.raise_if_stopped()
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the guard's state."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot._tensors.marks import write_counts
+from surefoot._compat.attributes import tensor_versions
 from surefoot._tensors.trees import leaves
 from surefoot.callbacks import Callback, State
 from surefoot.callbacks._callback import HOOKS
@@ -53,6 +53,10 @@ class Hooks:
                 marks = _marks(before)
                 method(state)
                 self._changes_steps[key] = _marks(_step_values(state, hook)) != marks
+
+    def may_change_gradients(self) -> bool:
+        """Return whether a callback with an `on_backward` hook has changed a step."""
+        return any(self._changes_steps.get(key) for key, _ in self._methods["on_backward"])
 
     def end(self) -> None:
         """Call every `on_end`. The first exception, the run's own included, is the one that is raised."""
@@ -118,4 +122,4 @@ def _step_values(state: State, hook: str) -> list[Any]:
 
 
 def _marks(values: list[Any]) -> list[int]:
-    return [*map(id, values), *write_counts([value for value in values if isinstance(value, Tensor)])]
+    return [*map(id, values), *tensor_versions([value for value in values if isinstance(value, Tensor)])]

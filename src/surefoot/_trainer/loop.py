@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -87,13 +88,13 @@ class Loop:
         self.window = window = range(bookmark.batches, bookmark.batches + len(batches))
         state.step, state.skipped = bookmark.steps, False
         bookmark.steps += 1
-        for index, batch in self.guarding.watch(enumerate(batches, window.start)):
-            if guard and guard.replaying:
-                self.step.replay(batch, index, len(window))
-                continue
+        for index, batch in enumerate(batches, window.start):
+            self.guarding.batch_started(batch, partial(self.step.replay, index))
             self._train_batch(batch, index)
             if index != window[-1]:
                 self.hooks.fire("on_step_training")
+            if self.guarding.batch_ended(closes_window=index == window[-1]):
+                break
         state.skipped = state.skipped or bool(guard and guard.skipped)
         self.meter.close_window(keep=not state.skipped)
         # The last batch's hook waits until the guard is done, so that a checkpoint saved in it is exact.

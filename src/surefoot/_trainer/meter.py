@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot._tensors.trees import leaves, map_tensors
-from surefoot._trainer.metrics import Metric, is_torchmetric
+from surefoot._trainer.metrics import Metric, is_torchmetric, measure
 from surefoot.callbacks import State
 
 _RUNNING_BATCHES = 50
@@ -124,7 +124,7 @@ class Meter:
             self._torchmetrics[name].load_state_dict(copy.deepcopy(saved["torchmetrics"][name]))
 
     def _measure(self, name: str) -> float:
-        value = self._functions[name](self._state.y_pred, self._state.y_true)
+        value = measure(self._functions[name], self._state)
         if isinstance(value, Tensor) and value.numel() != 1:
             raise ValueError(f"The metric {name!r} must return one number, not shape {list(value.shape)}.")
         return float(value.item() if isinstance(value, Tensor) else value)

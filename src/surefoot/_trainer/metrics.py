@@ -5,14 +5,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surefoot.callbacks import State
+
 Metric = Callable[[Any, Any], Any]
 Metrics = Mapping[str, Metric | str] | Iterable[Metric | str]
 
 
 def _accuracy(y_pred: Tensor, y_true: Tensor) -> Tensor:
+    if y_pred.ndim > 1 and y_true.shape == y_pred.shape and not ((y_true.sum(1) - 1).abs() > 0.02).any():
+        y_true = y_true.argmax(1)  # soft targets; several labels for one sample do not sum to 1
     if y_pred.ndim < 2 or y_pred.shape[1] < 2 or y_true.shape != y_pred.shape[:1] + y_pred.shape[2:]:
         raise ValueError(
-            "Accuracy needs class scores along axis 1 and class indices, but the shapes are "
+            "Accuracy needs class scores along axis 1 and class indices or probabilities, but the shapes are "
             f"{list(y_pred.shape)} and {list(y_true.shape)}. Pass a function or a torchmetric instead."
         )
     counted = y_true >= 0  # a negative label is the losses' ignore_index
@@ -45,6 +49,16 @@ def name_metrics(metrics: Metrics) -> dict[str, Metric]:
             raise TypeError(f"A metric is a name, a function or a torchmetric, not {metric!r}.")
         named[name] = _BUILT_IN[metric] if isinstance(metric, str) else metric
     return named
+
+
+def measure(metric: Metric, state: State) -> Any:
+    """Apply a metric to the current batch. Mixup's two targets each count towards accuracy by their weight."""
+    if metric is _accuracy and isinstance(state.y_true, (tuple, list)):
+        if len(state.y_true) != 2 or (weight := state.extras.get("mixup_lambda")) is None:
+            raise ValueError('Accuracy needs one target, or two and the first one\'s weight in state["mixup_lambda"].')
+        first, second = (_accuracy(state.y_pred, target) for target in state.y_true)
+        return weight * first + (1 - weight) * second
+    return metric(state.y_pred, state.y_true)
 
 
 def is_torchmetric(metric: Metric) -> bool:

@@ -1,6 +1,5 @@
 """The arithmetic of a step: forward, backward and the update, with the hooks that lie between them."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -8,16 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from surefoot._errors import TrainingDiverged
+from surefoot._guard import loops
 from surefoot._tensors.trees import children, map_tensors, rebuild
 from surefoot._trainer.hooks import Hooks
 from surefoot.callbacks import State
 from surefoot.callbacks._decorated import required_arguments
-
-logger = logging.getLogger("surefoot")
 
 _TRAINING_HOOKS = ("on_sample", "on_forward", "on_criterion")
 _VALIDATION_HOOKS = tuple(f"{hook}_validation" for hook in _TRAINING_HOOKS)
@@ -35,7 +30,7 @@ class Step:
         clip_norm: float | None,
         clip_value: float | None,
     ) -> None:
-        self._state, self._fire = state, hooks.fire_in_step
+        self._state, self._hooks, self._fire = state, hooks, hooks.fire_in_step
         self._autocast = partial(torch.autocast, state.device.type, autocast) if autocast else nullcontext
         self._clip_norm, self._clip_value = clip_norm, clip_value
         self._criterion_takes_state = required_arguments(state.criterion) == ["state"]
@@ -49,7 +44,7 @@ class Step:
         state.y_pred = state.loss = None
         self._fire(on_sample)
         if opens_window:  # after on_sample, where a callback may run a backward pass of its own
-            self._zero_grad()
+            self._state.optimizer.zero_grad()
         with self._autocast():
             state.y_pred = _predict(state)
             self._fire(on_forward)
@@ -67,76 +62,44 @@ class Step:
         if state.guard is not None:
             state.guard.observe(state.loss)
         loss = state.loss if window == 1 else state.loss / window
-        (loss if state.scaler is None else state.scaler.scale(loss)).backward()
-        if state.scaler is not None and closes_window:
-            state.scaler.unscale_(state.optimizer)
+        loops.backward(loss, [state.optimizer], state.scaler, unscale=closes_window)
         self._fire("on_backward")
 
     def update(self, *, withhold: bool = False) -> None:
         """Clip, then step the optimizer and the scheduler, and leave in `skipped` whether that was vetoed."""
         state = self._state
         if withhold:
-            self._zero_grad()  # or the guard would take the step to be still accumulating
+            self._state.optimizer.zero_grad()  # or the guard would take the step to be still accumulating
             if state.scaler is not None:
                 state.scaler.update()
             return
         self._clip()
-        overflowed = self._step_optimizer()
+        closures = {state.optimizer: self._closure} if self.needs_closure else {}
+        if loops.update([state.optimizer], state.scaler, closures, for_schedulers=state.scheduler is not None):
+            loops.step_schedulers([] if state.guard and state.guard.skipped else [state.scheduler])
         state.skipped = state.guard is not None and state.guard.skipped
-        per_step = state.scheduler is not None and not isinstance(state.scheduler, ReduceLROnPlateau)
-        if per_step and not state.skipped and not overflowed:
-            state.scheduler.step()
 
-    def replay(self, batch: Any, index: int, window: int) -> None:
-        """Compute a faulty batch again for the guard to trace. The guard withholds the update."""
+    def replay(self, index: int, model: nn.Module, batch: Any) -> Tensor:
+        """Compute a batch's loss again for the guard, with the callbacks that have changed a step."""
         with _replaying(self._state, batch_index=index):
-            try:
-                self.forward(batch, opens_window=True)
-                self.backward(window, closes_window=True)
-                self.update()
-            except TrainingDiverged:
-                raise
-            except Exception:
-                logger.exception("The faulty batch could not be computed again, so its diagnosis is partial.")
+            loss = self.forward(batch)
+            if not self._hooks.may_change_gradients():
+                return loss
+            loss.backward()
+            self._fire("on_backward")
+            return loss.detach()
 
     def loss_fn(self, model: nn.Module, batch: Any) -> Tensor:
         """Compute a batch's loss as the current phase does, and leave the state and the batch as they are."""
         with _replaying(self._state, model=model):
             return self.forward(map_tensors(torch.clone, batch))
 
-    def _zero_grad(self) -> None:
-        optimizer = self._state.optimizer
-        if type(optimizer).zero_grad is not Optimizer.zero_grad:
-            optimizer.zero_grad()
-            return
-        # All that torch's own does, without the profiler range that is nearly all of its cost.
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                parameter.grad = None
-
     def _clip(self) -> None:
-        if self._clip_norm is None and self._clip_value is None:
-            return
-        parameters = [p for group in self._state.optimizer.param_groups for p in group["params"]]
-        if self._clip_norm is not None:
-            nn.utils.clip_grad_norm_(parameters, self._clip_norm)
-        if self._clip_value is not None:
-            nn.utils.clip_grad_value_(parameters, self._clip_value)
-
-    def _step_optimizer(self) -> bool:
-        """Return whether the scaler dropped the update."""
-        optimizer, scaler = self._state.optimizer, self._state.scaler
-        if scaler is None:
-            optimizer.step(self._closure) if self.needs_closure else optimizer.step()  # type: ignore[arg-type]
-            return False
-        scale = scaler.get_scale()
-        scaler.step(optimizer)
-        scaler.update()
-        return scaler.get_scale() < scale
+        loops.clip([self._state.optimizer], self._clip_norm, self._clip_value)
 
     def _closure(self) -> Tensor:
         state = self._state
-        self._zero_grad()
+        self._state.optimizer.zero_grad()
         loss = self.loss_fn(state.model, state.last_batch)
         loss.backward()
         self._clip()

@@ -1,5 +1,6 @@
 """What callbacks see of a run, and may change."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field, fields
@@ -85,9 +86,15 @@ class State(MutableMapping[Any, Any]):
         """The type of the model's parameters."""
         return next((p.dtype for p in self.model.parameters()), torch.get_default_dtype())
 
+    def copy(self) -> "State":
+        """Return a shallow copy: setting a key of it leaves this state as it is."""
+        state = copy.copy(self)
+        state.extras = dict(self.extras)
+        return state
+
     def __getitem__(self, key: Any) -> Any:
-        if key in _ATTRIBUTES:
-            return getattr(self, _ATTRIBUTES[key])
+        if name := _attribute(key):
+            return getattr(self, name)
         if key == "data":
             # torchbearer's code compares this with `is`, so the answer comes from the key's own module.
             name = f"{self.phase}_data"
@@ -95,8 +102,8 @@ class State(MutableMapping[Any, Any]):
         return self.extras[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if key in _ATTRIBUTES:
-            setattr(self, _ATTRIBUTES[key], value)
+        if name := _attribute(key):
+            setattr(self, name, value)
         else:
             self.extras[key] = value
 
@@ -113,9 +120,17 @@ class State(MutableMapping[Any, Any]):
         return f"State({place(self)})"
 
 
-# torchbearer's keys hash and compare as these strings.
 _ATTRIBUTES = {name: name for name in ("batch", "dtype", *(f.name for f in fields(State)))}
 _ATTRIBUTES |= {"t": "batch_index", "self": "trainer"}
+# torchbearer's keys hash and compare as strings. These are its own, which no callback's key can equal.
+_TORCHBEARER_KEYS = {"self", "model", "optimizer", "criterion", "device", "dtype", "metrics", "history"}
+_TORCHBEARER_KEYS |= {"stop_training", "epoch", "max_epochs", "t", "steps", "train_steps", "validation_steps"}
+_TORCHBEARER_KEYS |= {"x", "y_true", "y_pred", "loss"}
+
+
+def _attribute(key: Any) -> str | None:
+    """Return the attribute that a key stands for. A callback's `state_key("scheduler")` stands for none."""
+    return _ATTRIBUTES.get(key) if isinstance(key, str) or key in _TORCHBEARER_KEYS else None
 
 
 def place(state: State) -> str:

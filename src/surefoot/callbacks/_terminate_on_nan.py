@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 from surefoot._records.text import printable
-from surefoot._tensors.buffers import SavedBuffers
+from surefoot._state.buffers import SavedBuffers
 from surefoot._tensors.finite import all_finite
 from surefoot.callbacks._callback import Callback
 from surefoot.callbacks._state import State, place

@@ -1,7 +1,8 @@
 """The guard and the gradient check as callbacks for Lightning and for the Hugging Face Trainer."""
 
-from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from surefoot._extras import load as _load
 
 if _TYPE_CHECKING:
     from surefoot.integrations import huggingface as huggingface
@@ -11,4 +12,4 @@ else:
     def __getattr__(name: str) -> object:
         if name not in ("huggingface", "lightning"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return _import_module(f"{__name__}.{name}")
+        return _load(f"{__name__}.{name}")

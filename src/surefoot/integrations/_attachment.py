@@ -1,111 +1,175 @@
 """A callback's guard: built when a run starts, driven batch by batch, and kept as plain state between runs."""
 
-import inspect
+import logging
+import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import fields
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from itertools import takewhile
+from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from surefoot._guard import Guard
-from surefoot._guard.engine import Engine
-from surefoot._guard.explaining import logged_failure
-from surefoot._guard.options import Options
+from surefoot._distributed.parallel import DataParallel
+from surefoot._errors import TrainingDiverged
+from surefoot._guard import Guard, StepController, attach
 from surefoot._incidents import Incident, from_json
-from surefoot._tensors.parallel import DataParallel
+from surefoot._records.text import printable
+from surefoot._step import LossFunction
 
-Replay = Callable[[Any], Tensor]
+logger = logging.getLogger("surefoot")
+
+_MAX_INCIDENTS_PER_ENTRY = 5
+
+
+class Totals(Protocol):
+    """What a framework adds up for its logs. It is saved as a step begins, and restored if the step is skipped."""
+
+    def save(self) -> None: ...
+    def restore(self) -> None: ...
+
+
+@dataclass
+class Checkpoints:
+    """Which of a run's checkpoints were written during trouble. The fields are stored in them."""
+
+    last_good: str | None = None
+    troubled: list[str] = field(default_factory=list)
+    latest_is_troubled: bool = False
+
+    def note(self, path: str, *, healthy: bool) -> None:
+        self.troubled = [other for other in self.troubled if other != path] + [path] * (not healthy)
+        self.last_good, self.latest_is_troubled = path if healthy else self.last_good, not healthy
+
+    def advice(self) -> str:
+        if self.last_good is None:
+            return "No checkpoint from before the trouble is known."
+        return printable(f"The last checkpoint from before the trouble is {self.last_good}.")
 
 
 class Attachment:
     """Between runs it holds no model and no hook, so the callback can be copied and pickled."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        _check_options(options)
         self._options = options
         self.guard: Guard | None = None
         self.incidents: list[Incident] = []
+        self.checkpoints = Checkpoints()
+        self._controller: StepController | None = None
+        self._totals: Sequence[Totals] = ()
         self._state: dict[str, Any] = {}
         #: Whether the state was loaded for the next run; if not, the framework's step at which it was left.
         self._loaded, self._left_at = False, 0
-        #: How to repeat each batch of the current step.
-        self._replays: list[Replay] = []
-
-    @property
-    def engine(self) -> Engine:
-        assert self.guard
-        return self.guard._engine
+        self._was_healthy = True
+        self._last_logged: Incident | None = None
 
     def attach(
-        self, model: nn.Module, wrapped: nn.Module, optimizers: Sequence[Optimizer], *, step: int, **parts: Any
-    ) -> None:
+        self,
+        model: nn.Module,
+        wrapped: nn.Module,
+        optimizers: Sequence[Optimizer],
+        *,
+        step: int,
+        totals: Sequence[Totals],
+        extra_state: Sequence[Any],
+        first_number: int = 0,
+        tokenizer: Any = None,
+        **parts: Any,
+    ) -> StepController:
         """Guard a run that is about to take the given step. `parts` are its scheduler and scaler.
 
         `wrapped` is the model inside DDP, if any. Incidents use the names of the model that the user wrote.
         """
-        parallel = DataParallel(wrapped)
-        self.guard = Guard(model, optimizers, **parts | {"process_group": parallel.process_group} | self._options)
-        if parallel.process_group is not None:
-            self.engine.run.parallel = parallel
+        options = parts | {"process_group": DataParallel(wrapped).process_group} | self._options
+        given = options["extra_state"] or ()
+        options["extra_state"] = [*(given if isinstance(given, (list, tuple)) else [given]), *extra_state]
+        self.guard, controller = attach(model, optimizers, **options)
+        self._controller, self._totals = controller, totals
+        controller.run_started(step, wrapped, first_number=first_number, tokenizer=tokenizer)
         if self._state and (self._loaded or 0 < step == self._left_at):
-            self.guard.load_state_dict(self._state)
+            self._load(self.guard, self._state, resumed=self._loaded)
         else:
-            self.engine.verdicts.journal.counts["steps"] = step
+            self.checkpoints = Checkpoints()
         self.incidents, self._loaded = self.guard.incidents, False
+        return controller
 
     def detach(self, step: int) -> None:
         """Remove the guard. A run that starts at this very step carries its state on."""
         if self.guard:
             self.guard.close()
-            self._state, self._left_at = self.guard.state_dict(), step
-            self.guard, self._replays = None, []
+            self._state, self._left_at, self._was_healthy = self.state_dict(), step, self.healthy
+            self.guard, self._controller, self._totals = None, None, ()
 
-    def begin(self, batch: Any, replay: Replay) -> bool:
-        """Start a batch, which `replay(batch)` can repeat. Return whether it is the first of a step."""
-        self.engine.begin(batch)
-        assert self.engine.window
-        earlier = len(self.engine.window.items) - 1
-        self._replays[earlier:] = [replay]
-        return not earlier
+    @property
+    def healthy(self) -> bool:
+        return self.guard.healthy if self.guard else self._was_healthy
 
-    def explain(self, *, whole_step: bool = False) -> None:
-        """Repeat the faulty batch. With `whole_step` its replay also runs the backward pass and the optimizers."""
-        engine, window = self.engine, self.engine.window
-        assert window
-        assert window.fault
-        replay = self._replays[window.fault.item]
-        if not whole_step:
-            engine.explain(replay)
-            return
-        for batch in engine.repeat():
-            with logged_failure():
-                replay(batch)
+    def begin_batch(self, batch: Any, loss_fn: LossFunction | None) -> None:
+        assert self._controller
+        continues = self._controller.in_step
+        self._controller.batch_started(batch, loss_fn)
+        for totals in () if continues else self._totals:
+            totals.save()
 
-    def step_is_over(self) -> bool:
-        """Return whether the open step takes no more batches."""
-        return self.engine.window is not None and self.engine.window.over
+    def end(self, event: Callable[[], None]) -> bool:
+        """Report the end of a batch or of the data, and return whether a step ended with it. A stop is raised."""
+        controller = self._controller
+        assert controller
+        was_in_step = controller.in_step
+        event()
+        ended = was_in_step and not controller.in_step
+        for totals in self._totals if ended and controller.skipped else ():
+            totals.restore()
+        controller.raise_if_stopped()
+        return ended
 
-    def counts(self) -> dict[str, int]:
-        """Return the counts under the names that they are logged by."""
+    def fail(self, error: BaseException) -> None:
+        assert self._controller
+        self._controller.raised(error, None)
+        if isinstance(error, TrainingDiverged) and self.checkpoints.last_good:
+            error.args = (f"{error}\n  {self.checkpoints.advice()}",)
+
+    def refuse_empty_run(self) -> None:
+        """Raise if no step has updated the model, since the framework would report success."""
+        counts = self.state_dict()["counts"]
+        if 0 < counts["steps"] <= counts["skips"] + counts["rollbacks"]:
+            incident = next((each for each in reversed(self.incidents) if each.kind != "warning"), None)
+            raise TrainingDiverged(f"Every step was skipped, so the model has not been trained.\n{incident}", incident)
+
+    def metrics(self) -> dict[str, float]:
+        """Return the counts and the learning rate that was really used, under the names that they are logged by."""
         assert self.guard
-        return {f"surefoot/{name}": count for name, count in self.guard.counts.items() if name != "steps"}
+        assert self._controller
+        values = {**self.guard.counts, "steps": None, "learning_rate": self._controller.learning_rate}
+        return {f"surefoot/{name}": value for name, value in values.items() if value is not None}
+
+    def has_new_incidents(self) -> bool:
+        return bool(self.incidents) and self.incidents[-1] is not self._last_logged
+
+    def take_incident_text(self) -> str:
+        """Return the incidents since the last call, indented so that a logger that renders Markdown shows text."""
+        new = list(takewhile(lambda incident: incident is not self._last_logged, reversed(self.incidents)))
+        self._last_logged = new[0] if new else self._last_logged
+        shown = [str(incident) for incident in new if incident.action != "record"][:_MAX_INCIDENTS_PER_ENTRY]
+        return textwrap.indent("\n\n".join(reversed(shown)), "    ")
 
     def state_dict(self) -> dict[str, Any]:
-        return self.guard.state_dict() if self.guard else self._state
+        state = self.guard.state_dict() if self.guard else self._state
+        return state and state | {"checkpoints": asdict(self.checkpoints)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.guard:
-            self.guard.load_state_dict(state)
+            self._load(self.guard, state, resumed=True)
         else:
             self.incidents = [from_json(incident) for incident in state.get("incidents", ())]
+            self.checkpoints = Checkpoints(**state.get("checkpoints", {}))
             self._state, self._loaded = state, True
 
-
-def _check_options(options: dict[str, Any]) -> None:
-    """Check them as `Guard` will, before there is a model to give it."""
-    parameters = inspect.signature(Guard).parameters.values()
-    defaults = {option.name: option.default for option in parameters if option.kind is option.KEYWORD_ONLY}
-    if unknown := sorted(options.keys() - defaults.keys()):
-        raise TypeError(f"GuardCallback has no option {unknown[0]!r}. It takes {', '.join(defaults)}.")
-    Options(**{field.name: options.get(field.name, defaults[field.name]) for field in fields(Options)})
+    def _load(self, guard: Guard, state: dict[str, Any], *, resumed: bool) -> None:
+        assert self._controller
+        guard.load_state_dict(state)
+        self._last_logged = guard.incidents[-1] if guard.incidents else None
+        if resumed:
+            self.checkpoints = Checkpoints(**state.get("checkpoints", {}))
+            if self.checkpoints.latest_is_troubled and self._controller.components.ranks.leads:
+                logger.warning("This run resumes a checkpoint written during trouble. %s", self.checkpoints.advice())

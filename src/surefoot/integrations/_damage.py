@@ -3,16 +3,17 @@
 from torch.nn.parameter import is_lazy
 
 from surefoot._errors import TrainingDiverged
-from surefoot._guard.engine import Engine
-from surefoot._guard.evidence import state_tensors
+from surefoot._incidents import Incident
+from surefoot._state.components import TrainingComponents
+from surefoot._state.optimizer import state_tensors
 from surefoot._tensors.scan import all_tensors_finite, is_finite
 
 
 class DamageCheck:
     """Scans a run's trained parameters, its optimizer state, and the buffers that were finite when it began."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._run, self._journal = engine.run, engine.verdicts.journal
+    def __init__(self, components: TrainingComponents, incidents: list[Incident]) -> None:
+        self._run, self._incidents = components, incidents
         buffers = self._run.model.named_buffers()
         self._finite_buffers = {name for name, buffer in buffers if is_lazy(buffer) or is_finite(buffer)}
 
@@ -20,6 +21,7 @@ class DamageCheck:
         """With `together`, all ranks must call it and get one answer, so that none is left waiting for a save."""
         run = self._run
         tensors = [parameter for parameter in run.named_parameters().values() if parameter.requires_grad]
+        tensors += run.working_copies().values()
         tensors += [buffer for name, buffer in run.model.named_buffers() if name in self._finite_buffers]
         if with_optimizers:
             tensors += [tensor for optimizer in run.optimizers for tensor in state_tensors(optimizer)]
@@ -32,5 +34,5 @@ class DamageCheck:
             raise TrainingDiverged(
                 "Nothing was saved: the model or its optimizer holds NaN or infinity. "
                 "Resume from an earlier checkpoint.",
-                self._journal.incidents[-1] if self._journal.incidents else None,
+                self._incidents[-1] if self._incidents else None,
             )

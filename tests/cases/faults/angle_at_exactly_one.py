@@ -1,4 +1,4 @@
-"""Clamping to [-1, 1] keeps acos finite, but not its slope."""
+"""A saturated tanh keeps acos finite, but not its slope."""
 
 import torch
 from torch import nn
@@ -7,7 +7,7 @@ EXPECTED = {"phase": "backward", "op": ["acos"], "samples": [6]}
 
 
 def loss_fn(model, batch):
-    cosine = model(batch).tanh().clamp(-1, 1)
+    cosine = model(batch).tanh()
     return cosine.acos().mean()  # culprit
 
 

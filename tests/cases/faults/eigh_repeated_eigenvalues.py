@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-EXPECTED = {"phase": "backward", "op": ["eigh"], "samples": [4]}
+EXPECTED = {"phase": "backward", "op": ["linalg_eigh"], "samples": [4]}
 
 
 def loss_fn(model, batch):

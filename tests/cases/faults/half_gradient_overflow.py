@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-EXPECTED = {"phase": "backward", "op": ["copy"], "samples": [2]}
+EXPECTED = {"phase": "backward", "op": ["_to_copy"], "samples": [2]}
 
 
 def loss_fn(model, batch):

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-EXPECTED = {"phase": "forward", "op": ["logdet"], "samples": [3]}
+EXPECTED = {"phase": "forward", "op": ["linalg_slogdet"], "samples": [3]}
 
 
 def loss_fn(model, batch):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-EXPECTED = {"phase": "forward", "op": ["softmax"], "samples": [3]}
+EXPECTED = {"phase": "forward", "op": ["log_softmax"], "samples": [3]}
 
 
 def loss_fn(model, batch):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-EXPECTED = {"phase": "forward", "op": ["l1_loss", "mean"], "samples": None}
+EXPECTED = {"phase": "forward", "op": ["smooth_l1_loss"], "samples": None}
 
 
 def loss_fn(model, batch):

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-EXPECTED = {"phase": "forward", "op": ["mm", "linear"], "samples": [2], "module": ""}
+EXPECTED = {"phase": "forward", "op": ["addmm"], "samples": [2], "module": ""}
 
 
 def loss_fn(model, batch):

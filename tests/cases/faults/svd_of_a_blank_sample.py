@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-EXPECTED = {"phase": "backward", "op": ["svd"], "samples": [1]}
+EXPECTED = {"phase": "backward", "op": ["linalg_svd"], "samples": [1]}
 
 
 def loss_fn(model, batch):

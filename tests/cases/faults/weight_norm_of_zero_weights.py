@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-EXPECTED = {"phase": "forward", "op": ["weight_norm", "div"], "samples": None}
+EXPECTED = {"phase": "forward", "op": ["weight_norm_interface"], "samples": None}
 
 
 def loss_fn(model, batch):

@@ -1,13 +1,14 @@
 """The gradient check as a callback of the Hugging Face Trainer."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+from accelerate.utils import send_to_device
 from transformers import TrainerCallback
 
-from surefoot._tensors.randomness import RandomState
-from surefoot.integrations._attributes import wrap
+from surefoot._compat.huggingface import prepared_inputs
+from surefoot._patching import wrap
+from surefoot._state.rng import RNGState
 from surefoot.integrations._checks import BatchChecks
 from surefoot.integrations.huggingface._trainer import calling_trainer, muted, training_loss
 
@@ -52,16 +53,20 @@ class CheckGradients(BatchChecks, TrainerCallback):
     def _check_first_batch(self, mode: str, loader: Any) -> None:
         if mode not in self.modes or loader is None:
             return
-        random_state = RandomState.capture()  # starting a loader draws a seed
+        rng_state = RNGState.capture()  # starting a loader draws a seed
         # Accelerate's own loader would stay marked as the active one if it were left half read.
         batch = next(iter(getattr(loader, "base_dataloader", loader)), None)
-        random_state.restore()
+        rng_state.restore()
         if batch is not None:
-            self._keep(mode, calling_trainer(self)._prepare_input(batch))
+            self._keep(mode, send_to_device(batch, calling_trainer(self).args.device))
             self._check_phase(mode)
 
     def _check_phase(self, mode: str) -> None:
         if mode in self._batches:
             trainer = calling_trainer(self)
             with muted(trainer):
-                self._check_kept(mode, trainer.model, partial(training_loss, trainer))
+                self._check_kept(
+                    mode,
+                    trainer.model,
+                    lambda model, batch: training_loss(trainer, model, prepared_inputs(trainer, batch)),
+                )

@@ -4,32 +4,19 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from surefoot._guard import Guard
-from surefoot._incidents import Incident
-from surefoot.integrations._attachment import Attachment
+from surefoot.integrations._callback import BaseGuardCallback
 from surefoot.integrations.huggingface._trainer import calling_trainer, refuse_unsupported
 from surefoot.integrations.huggingface._training import GuardedTraining
 
 
-class GuardCallback(TrainerCallback):
+class GuardCallback(BaseGuardCallback, TrainerCallback):
     """Guards `Trainer.train`. It takes the options of `Guard`, and finds the scheduler and the scaler itself.
 
-    After each of the first few faults it calls `compute_loss` again, with logging muted, to explain it.
+    To explain a fault it calls `compute_loss` again, with logging muted. Messages count steps from 1, as the
+    Trainer's logs do; `Incident.step` counts from 0.
     """
 
-    def __init__(self, **guard_options: Any) -> None:
-        self._attachment = Attachment(guard_options)
-        self._training: GuardedTraining | None = None
-
-    @property
-    def incidents(self) -> list[Incident]:
-        """The incidents since `train` was last called, after those of the checkpoint that it resumed from."""
-        return self._attachment.incidents
-
-    @property
-    def guard(self) -> Guard | None:
-        """The guard while `train` runs, for `observe`, `replaying` and the like; otherwise None."""
-        return self._attachment.guard
+    _training: GuardedTraining | None = None
 
     def on_init_end(self, *args: Any, **kwargs: Any) -> None:
         refuse_unsupported(calling_trainer(self))
@@ -43,14 +30,14 @@ class GuardCallback(TrainerCallback):
     def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
         self._running().end_batch()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self._running().end_step()
+    on_step_end = on_substep_end
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         self._running().end_epoch()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._close()
+        self._attachment.refuse_empty_run()
 
     def _running(self) -> GuardedTraining:
         if self._training is None:

@@ -3,15 +3,16 @@
 import inspect
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
-from surefoot._tensors.parallel import unsupported_set_up
-from surefoot.integrations._attributes import attributes_kept, ignore, wrap
+from surefoot._distributed.parallel import SUPPORTED, unsupported_set_up
+from surefoot._patching import ignore, wrap
+from surefoot._state.sandbox import attributes_kept
 
 # These step inside the backward pass, before a gradient can be judged.
 _EARLY_OPTIMIZERS = {"LayerWiseDummyOptimizer": "a layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
@@ -38,26 +39,29 @@ def bare_optimizer(trainer: Any) -> Any:
 
 
 def refuse_unsupported(trainer: Any) -> None:
-    """Go by the settings too, so that the refusal comes before a model has been sharded."""
     name = unsupported_set_up([trainer.model_wrapped, trainer.optimizer])
-    if trainer.is_deepspeed_enabled:
-        name = "DeepSpeed"
-    elif trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2:
-        name = "FSDP1"
     if name := name or _EARLY_OPTIMIZERS.get(type(bare_optimizer(trainer)).__name__):
-        raise ValueError(f"surefoot cannot guard a run that uses {name}. It supports one device, DDP and FSDP2.")
+        raise ValueError(f"surefoot cannot guard a run that uses {name}. It supports {SUPPORTED}.")
 
 
 def training_loss(trainer: Any, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-    """Return the loss as `training_step` computes it. On the bare model that waits for no other rank."""
+    """Return the loss of prepared inputs as `training_step` computes it."""
     with trainer.compute_loss_context_manager():
-        prepared = trainer._prepare_inputs(inputs)
-        return trainer.compute_loss(model, prepared, num_items_in_batch=num_items_in_batch)
+        return trainer.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
 
 
 @contextmanager
 def muted(trainer: Any) -> Iterator[None]:
-    """Keep extra calls of `compute_loss` out of the logs, and out of the tallies that a subclass keeps."""
-    with attributes_kept(trainer):
+    """Keep extra calls of `compute_loss` out of the logs and a subclass's totals, and away from other ranks.
+
+    TRL's trainers gather their metrics in `compute_loss`, and ranks do not replay equally often.
+    """
+    with attributes_kept(trainer), ExitStack() as stack:
         wrap(trainer, "log", ignore)  # undone with the other attributes
+        for collective in ("gather", "gather_for_metrics", "reduce", "pad_across_processes"):
+            stack.callback(wrap(trainer.accelerator, collective, _on_this_rank))
         yield
+
+
+def _on_this_rank(collective: object, value: Any, *args: Any, **kwargs: Any) -> Any:
+    return value

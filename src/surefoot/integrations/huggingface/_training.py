@@ -1,15 +1,20 @@
-"""Translates the events of one call of `train` for the engine."""
+"""Translates the events of one call of `train` for the controller."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from surefoot._compat.huggingface import LossTotals, TRLMetrics, around_checkpoints
 from surefoot._errors import TrainingDiverged
+from surefoot._patching import wrap
+from surefoot._tensors.trees import batch_tensors
 from surefoot.integrations._attachment import Attachment
-from surefoot.integrations._attributes import wrap
 from surefoot.integrations._damage import DamageCheck
+from surefoot.integrations.huggingface._callback_state import callback_states
 from surefoot.integrations.huggingface._trainer import bare_optimizer, muted, training_loss
 
 # The guard's key in the `stateful_callbacks` of trainer_state.json. As an `ExportableState` it would come back
@@ -24,35 +29,46 @@ class GuardedTraining:
         self._trainer, self._attachment, self._on_exception = trainer, attachment, on_exception
         if saved := trainer.state.stateful_callbacks.get(_STATE_KEY):
             attachment.load_state_dict(saved)
-        attachment.attach(
-            trainer.model,
-            trainer.model_wrapped,
-            [bare_optimizer(trainer)],  # the Trainer counts micro-batches itself, so one can be repeated alone
-            step=trainer.state.global_step,
-            scheduler=trainer.lr_scheduler,
-            scaler=trainer.accelerator.scaler,
-        )
-        self._engine = attachment.engine
-        self._damage = DamageCheck(self._engine)
-        self._loss_before_step = trainer._tr_loss.clone()
-        self._wrapped = ExitStack()
-        self._wrapped.callback(wrap(trainer, "_run_epoch", self._run_epoch))
+        #: The tensors of the batch that has started, until `compute_loss` is called on it.
+        self._started: list[Tensor] | None = None
+        with ExitStack() as stack:
+            losses = LossTotals(trainer)
+            stack.callback(losses.close)
+            self._controller = attachment.attach(
+                trainer.model,
+                trainer.model_wrapped,
+                [bare_optimizer(trainer)],
+                step=trainer.state.global_step,
+                totals=[losses, TRLMetrics(trainer)],
+                extra_state=callback_states(trainer),
+                first_number=1,
+                tokenizer=trainer.processing_class,
+                scheduler=trainer.lr_scheduler,
+                scaler=trainer.accelerator.scaler,
+            )
+            self._wrapped = stack.pop_all()
+        self._damage = DamageCheck(self._controller.components, attachment.incidents)
         self._wrapped.callback(wrap(trainer, "training_step", self._training_step))
+        self._wrapped.callback(wrap(trainer, "compute_loss", self._compute_loss))
         self._wrapped.callback(wrap(trainer, "log", self._log))
-        self._wrapped.callback(wrap(trainer, "_save_checkpoint", self._save_checkpoint))
+        self._wrapped.callback(around_checkpoints(trainer, self._save_checkpoint))
         self._allow_saving = wrap(trainer, "save_model", self._save_model)
+        # The loop itself is already running, so exceptions are seen in what it calls.
+        for owner, name in (
+            (trainer, "get_batch_samples"),
+            (trainer, "training_step"),
+            (trainer.optimizer, "step"),
+            (trainer.callback_handler, "call_event"),
+            (trainer, LossTotals.AFTER_STEP),
+        ):
+            if hasattr(owner, name):
+                self._wrapped.callback(wrap(owner, name, self._closing_on_exception))
 
     def end_batch(self) -> None:
-        self._conclude(explain=self._engine.end())
-
-    def end_step(self) -> None:
-        self.end_batch()
-        if self._engine.skipped:  # the logged and the final loss are divided by the steps since these
-            self._trainer._globalstep_last_logged += 1
-            self._trainer._initial_global_step += 1
+        self._attachment.end(self._controller.batch_ended)
 
     def end_epoch(self) -> None:
-        self._conclude(explain=self._engine.finish())
+        self._attachment.end(self._controller.data_ended)
 
     def close(self) -> None:
         """Unwrap the trainer, except that it goes on refusing to save a model that is damaged."""
@@ -60,26 +76,22 @@ class GuardedTraining:
         self._attachment.detach(self._trainer.state.global_step)
         self._trainer.state.stateful_callbacks[_STATE_KEY] = self._attachment.state_dict()
         # Every rank of a sharded model must go on checking, since the damage may be in another's shard.
-        if not (self._engine.run.parallel.sharded or self._damage.finds_damage(together=False, with_optimizers=False)):
+        if not (
+            self._controller.components.parallel.sharded
+            or self._damage.finds_damage(together=False, with_optimizers=False)
+        ):
             self._allow_saving()
 
-    def _conclude(self, *, explain: bool) -> None:
-        """Act on the step if it is over, and take its loss out of the running total if it was dropped."""
-        if explain:
-            with muted(self._trainer):
-                self._attachment.explain()
-        if self._attachment.step_is_over() and self._engine.skipped:
-            self._trainer._tr_loss.copy_(self._loss_before_step)
-        self._engine.conclude()
-
-    def _run_epoch(self, run_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _closing_on_exception(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            run_epoch(*args, **kwargs)
+            return call(*args, **kwargs)
         except BaseException as error:
-            counts = self._attachment.counts()
-            self._on_exception()
-            if isinstance(error, TrainingDiverged):  # there will be no next logging step
-                self._trainer.log(counts)
+            if not (self._controller.closed or self._controller.replaying):
+                self._attachment.fail(error)
+                entry = self._log_entry()
+                self._on_exception()
+                if isinstance(error, TrainingDiverged):  # there will be no next logging step
+                    self._trainer.log(entry)
             raise
 
     def _training_step(
@@ -87,30 +99,58 @@ class GuardedTraining:
     ) -> Tensor:
         trainer = self._trainer
 
-        def replay(again: Any) -> Tensor:
-            return training_loss(trainer, trainer.model, again, num_items_in_batch)
+        def loss_fn(_: object, again: Any) -> Tensor:
+            with muted(trainer):  # on the bare model, which waits for no other rank
+                return training_loss(trainer, trainer.model, again, num_items_in_batch)
 
-        if self._attachment.begin(inputs, replay):
-            self._loss_before_step.copy_(trainer._tr_loss)
+        self._attachment.begin_batch(inputs, loss_fn)
+        self._started = batch_tensors(inputs)
         share = step(model, inputs, num_items_in_batch)
-        self._engine.observe("loss", share * trainer.current_gradient_accumulation_steps)
+        self._started = None
+        if not trainer.is_deepspeed_enabled:  # which has made its update by now, from the loss of the backward pass
+            self._controller.observed("loss", share * trainer.current_gradient_accumulation_steps)
         return share
 
-    def _log(self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Follow a trainer that makes its inputs from the batch, as GRPO does by generating text."""
+        started, self._started = self._started, None
+        if started is not None and list(map(id, started)) != list(map(id, batch_tensors(inputs))):
+            self._controller.batch_replaced(inputs)
+        return compute(model, inputs, *args, **kwargs)
+
+    def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # `on_log` would be too late: the callbacks that report come before the user's.
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._attachment.counts())
-            if self._engine.skipped:
+            logs.update(self._log_entry())
+            if self._controller.skipped:
                 logs.pop("grad_norm", None)
         log(logs, *args, **kwargs)
 
-    def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _log_entry(self) -> dict[str, Any]:
+        text = self._attachment.take_incident_text()
+        return {**self._attachment.metrics(), **({"surefoot/incidents": text} if text else {})}
+
+    def _save_checkpoint(self, save: Callable[[], None], folder: str) -> None:
+        """During trouble a new checkpoint evicts only those that were also written during trouble."""
+        trainer, checkpoints, healthy = self._trainer, self._attachment.checkpoints, self._attachment.healthy
         self._damage.refuse_damage(together=True)
-        self._trainer.state.stateful_callbacks[_STATE_KEY] = self._attachment.state_dict()
-        save(*args, **kwargs)
+        checkpoints.note(folder, healthy=healthy)
+        trainer.state.stateful_callbacks[_STATE_KEY] = self._attachment.state_dict()
+        if healthy or (limit := trainer.args.save_total_limit or 0) <= 0:
+            return save()
+        trainer.args.save_total_limit = None
+        try:
+            save()
+        finally:
+            trainer.args.save_total_limit = limit
+        best = trainer.state.best_model_checkpoint
+        for old in Path(folder).parent.glob("checkpoint-*") if trainer.args.should_save else ():
+            if str(old) in checkpoints.troubled and old.name not in (Path(folder).name, best and Path(best).name):
+                shutil.rmtree(old, ignore_errors=True)
+        return None
 
     def _save_model(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Scripts often call it on one rank alone, which only a sharded model does not allow.
-        if self._trainer.model is self._engine.run.model:
-            self._damage.refuse_damage(together=self._engine.run.parallel.sharded, with_optimizers=False)
+        if self._trainer.model is self._controller.components.model:
+            self._damage.refuse_damage(together=self._controller.components.parallel.sharded, with_optimizers=False)
         save(*args, **kwargs)

@@ -1,41 +1,59 @@
-"""Translates the events of one call of `fit` for the engine."""
+"""Translates the events of one call of `fit` for the controller."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from surefoot._compat.lightning import LoggedValues, around_schedulers, logger_steps
+from surefoot._patching import wrap
+from surefoot._recording import Recording
+from surefoot._state.rng import RNGState
+from surefoot._tensors.scan import has_nan
 from surefoot.integrations._attachment import Attachment
-from surefoot.integrations._attributes import wrap
 from surefoot.integrations._damage import DamageCheck
-from surefoot.integrations.lightning._logs import LoggedValues, log_counts, logger_step
-from surefoot.integrations.lightning._steps import muted, run_training_step
+from surefoot.integrations.lightning._callback_state import callback_states
+from surefoot.integrations.lightning._checkpoints import CheckpointKeeper
+from surefoot.integrations.lightning._loggers import log
+from surefoot.integrations.lightning._steps import (
+    loss_in,
+    muted,
+    run_manual_step,
+    run_training_step,
+    run_validation_step,
+)
 
 
 class GuardedFit:
-    """Wraps three of the trainer's methods until `close`, where no hook of a callback comes at the right time."""
+    """Wraps a few of the trainer's methods until `close`, where no hook of a callback comes at the right time."""
 
     def __init__(self, trainer: Trainer, attachment: Attachment) -> None:
         self._trainer, self._module, self._attachment = trainer, trainer.lightning_module, attachment
         self._parts = optimizers, schedulers = _parts_of(trainer)
-        attachment.attach(
+        self._step, self._logged = logger_steps(trainer), LoggedValues(trainer)
+        self._controller = attachment.attach(
             self._module,
             trainer.model or self._module,
             optimizers,
-            step=logger_step(trainer),
+            step=self._step(),
+            totals=[self._logged],
+            extra_state=callback_states(trainer),
             scheduler=schedulers,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
         )
-        self._engine = attachment.engine
-        self._damage = DamageCheck(self._engine)
-        self._logged = LoggedValues(trainer)
-        self._counts = attachment.counts()
-        self._wrapped = ExitStack()
+        # Under DDP, Lightning sends one call of `forward` to `training_step`, so a recording of that call is of no use.
+        self._controller.keeps_recordings &= trainer.model is self._module
+        self._damage = DamageCheck(self._controller.components, attachment.incidents)
+        self._keeper = CheckpointKeeper(trainer, attachment)
+        self._wrapped, self._wrapped_saving = ExitStack(), ExitStack()
         self._wrapped.callback(wrap(trainer.strategy, "backward", self._backward))
-        self._wrapped.callback(wrap(trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._schedule))
-        self._allow_saving = wrap(trainer, "save_checkpoint", self._save)
+        self._wrapped.callback(around_schedulers(trainer, lambda: self._controller.skipped, self.end_batch))
+        self._wrapped_saving.callback(self._keeper.close)
+        self._wrapped_saving.callback(wrap(trainer, "save_checkpoint", self._save))
         self._together = True
 
     def is_outdated(self) -> bool:
@@ -43,73 +61,73 @@ class GuardedFit:
         return self._parts != _parts_of(self._trainer)
 
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
-        if self._attachment.begin(batch, lambda again: self._replay(again, batch_idx)):
-            self._logged.save()
+        # A manual step also runs the optimizers, so it is best replayed from its recording.
+        is_recorded = not self._module.automatic_optimization and self._controller.keeps_recordings
+        self._attachment.begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx))
+
+    def end_batch(self) -> None:
+        self._end(self._controller.batch_ended)
 
     def end_epoch(self) -> None:
-        self._conclude(explain=self._engine.finish())
+        self._end(self._controller.data_ended)
+
+    def begin_validation(self) -> None:
+        self._controller.model_needed()
+
+    def end_validation_batch(self, output: Any, batch: Any, *indices: int) -> None:
+        """Look for a NaN in the losses, and in what a callback monitors. Other metrics may be NaN by design."""
+        monitored = {getattr(callback, "monitor", None) for callback in self._trainer.callbacks}  # type: ignore[attr-defined]
+        logged = [(name, value) for name, value in self._logged.of_validation() if "loss" in name or name in monitored]
+        for name, value in (*logged, (None, loss_in(output))):
+            if isinstance(value, Tensor) and value.numel() == 1 and has_nan(value):
+                replay = Recording(batch, partial(self._validation_value, name, indices), RNGState.capture())
+                return self._controller.evaluation_failed(f"{name or 'the loss'} is NaN", replay)
+        return None
 
     def close(self, *, together: bool) -> bool:
-        """Return whether the model is damaged, in which case the trainer goes on refusing to save it."""
+        """Return whether the model is damaged. Then, or in trouble, the trainer goes on protecting its checkpoints."""
         self._wrapped.close()
-        self._engine.close()
-        self._log_counts(due=False)
-        self._attachment.detach(logger_step(self._trainer))
+        self._controller.close()
+        self._log(due=False)
+        self._attachment.detach(self._step())
         self._together = together
-        if not (damaged := self._damage.finds_damage(together=together)):
-            self._allow_saving()
+        damaged = self._damage.finds_damage(together=together)
+        if self._attachment.healthy and not damaged:
+            self._wrapped_saving.close()
         return damaged
 
-    def _conclude(self, *, explain: bool) -> None:
-        """Act on the step if it is over, and take what it logged out of the averages if it was dropped."""
-        if explain:
-            with muted(self._trainer):
-                self._attachment.explain(whole_step=not self._module.automatic_optimization)
-        if self._attachment.step_is_over():
-            if self._engine.skipped:
-                self._logged.restore()
-            self._engine.conclude()
-            self._log_counts(due=self._trainer._logger_connector.should_update_logs)
+    def _end(self, event: Callable[[], None]) -> None:
+        if self._attachment.end(event):
+            every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
+            self._log(due=every > 0 and (self._step() + 1) % every == 0)
 
-    def _replay(self, batch: Any, batch_idx: int) -> Tensor:
-        with self._trainer.precision_plugin.train_step_context():
-            return run_training_step(self._module, batch, batch_idx)
+    def _log(self, *, due: bool) -> None:
+        attachment = self._attachment
+        if due or attachment.has_new_incidents():
+            log(self._trainer, attachment.metrics(), attachment.take_incident_text(), self._step())
+
+    def _loss(self, batch_idx: int, _: object, batch: Any) -> Tensor:
+        run = run_training_step if self._module.automatic_optimization else run_manual_step
+        with muted(self._trainer), self._trainer.precision_plugin.train_step_context():
+            return run(self._module, batch, batch_idx)
+
+    def _validation_value(self, name: str | None, indices: tuple[int, ...], _: object, batch: Any) -> Tensor:
+        with muted(self._trainer), torch.no_grad(), self._trainer.precision_plugin.val_step_context():
+            return torch.as_tensor(run_validation_step(self._module, name, batch, *indices))
 
     def _backward(self, backward: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # `on_before_backward` gets the loss only once a scaler has multiplied it.
-        self._engine.observe("loss", loss.detach() * self._trainer.accumulate_grad_batches)
+        self._controller.observed("loss", loss.detach() * self._trainer.accumulate_grad_batches)
         return backward(loss, *args, **kwargs)
 
-    def _schedule(self, update: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
-        """End the batch between the step's schedulers and the epoch's, which a skip must leave alone.
-
-        `on_train_batch_end` comes after both, and other callbacks may get it first.
-        """
-        held = interval == "step" and self._engine.skipped
-        if not held:
-            update(interval, update_plateau_schedulers)
-        if interval == "step" and not update_plateau_schedulers:
-            self._conclude(explain=self._engine.end())
-        if held:  # a scheduler that steps every so many batches has its turn now or never
-            strategy, configs = self._trainer.strategy, self._trainer.lr_scheduler_configs
-            strategy.lr_scheduler_configs = [config for config in configs if config.frequency > 1]
-            try:
-                update(interval, update_plateau_schedulers)
-            finally:
-                strategy.lr_scheduler_configs = configs
-
-    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         # `on_save_checkpoint` comes after the state is read, and callbacks do not get it for weights alone.
-        if self._trainer.lightning_module is self._module:
-            if not self._engine.closed:
-                self._engine.interrupt()
-            self._damage.refuse_damage(together=self._together, with_optimizers=not self.is_outdated())
-        save(*args, **kwargs)
-
-    def _log_counts(self, *, due: bool) -> None:
-        earlier, self._counts = self._counts, self._attachment.counts()
-        if due or self._counts != earlier:
-            log_counts(self._trainer, self._counts)
+        if self._trainer.lightning_module is not self._module:
+            return save(filepath, *args, **kwargs)
+        if not self._controller.closed:
+            self._controller.model_needed()
+        self._damage.refuse_damage(together=self._together, with_optimizers=not self.is_outdated())
+        return self._keeper.save(partial(save, filepath, *args, **kwargs), filepath, together=self._together)
 
 
 def _parts_of(trainer: Trainer) -> tuple[list[Any], list[Any]]:

@@ -6,11 +6,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from surefoot._data import RowTracker
 from surefoot._errors import TrainingDiverged
-from surefoot._guard import Guard
-from surefoot._incidents import Incident
-from surefoot.integrations._attachment import Attachment
-from surefoot.integrations._attributes import wrap
+from surefoot._patching import wrap
+from surefoot.integrations._callback import BaseGuardCallback
 from surefoot.integrations.lightning._callback import Callback
 from surefoot.integrations.lightning._fit import GuardedFit
 from surefoot.integrations.lightning._steps import refuse_unsupported
@@ -18,38 +17,28 @@ from surefoot.integrations.lightning._steps import refuse_unsupported
 logger = logging.getLogger("surefoot")
 
 
-class GuardCallback(Callback):
+class GuardCallback(BaseGuardCallback, Callback):
     """Guards `Trainer.fit`. It takes the options of `Guard`, and finds the schedulers and the scaler itself.
 
-    After each of the first few faults it calls `training_step` again, with logging muted, to explain it.
+    To explain a fault it calls `training_step` again, with logging muted.
     """
 
-    def __init__(self, **guard_options: Any) -> None:
-        self._attachment = Attachment(guard_options)
-        self._evaluating = False
-        self._fit: GuardedFit | None = None
-
-    @property
-    def incidents(self) -> list[Incident]:
-        """The incidents of the current or latest run, after those in the checkpoint that it resumed from."""
-        return self._attachment.incidents
-
-    @property
-    def guard(self) -> Guard | None:
-        """The guard while `fit` runs, for `observe`, `replaying` and the like; otherwise None."""
-        return self._attachment.guard
+    _evaluating = False
+    _fit: GuardedFit | None = None
+    _early_rows: RowTracker | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._evaluating = stage != "fit"
         if stage == "fit":
             refuse_unsupported(trainer)
+            self._early_rows = RowTracker()  # workers are asked for batches before the guard is made
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._evaluating = False
+        self._evaluating, self._early_rows = False, None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(together=True)
-        self._fit = GuardedFit(trainer, self._attachment)
+        self._fit, self._early_rows = GuardedFit(trainer, self._attachment), None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit is None or self._fit.is_outdated():
@@ -57,18 +46,39 @@ class GuardCallback(Callback):
         assert self._fit
         self._fit.begin_batch(batch, batch_idx)
 
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._fit:
+            self._fit.end_batch()  # as a rule it has ended already, before the epoch's schedulers
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._fit:
+            self._fit.end_validation_batch(outputs, batch, batch_idx, dataloader_idx)
+
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
-            self._attachment.engine.interrupt()
+            self._fit.begin_validation()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
             self._fit.end_epoch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close(together=True)
+        if self._fit:
+            self._close(together=True)
+            self._attachment.refuse_empty_run()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._early_rows = None
+        if self._fit:
+            self._attachment.fail(exception)
         if self._close(together=isinstance(exception, TrainingDiverged)):
             logger.error("The model is damaged, so the trainer will not save it.")
             for callback in trainer.checkpoint_callbacks:  # Lightning calls these after all others

@@ -1,4 +1,4 @@
-"""Calls `training_step` outside Lightning's loop, and says for which set-ups that cannot be done."""
+"""Calls a module's steps outside Lightning's loop, and says for which set-ups that cannot be done."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,14 +8,13 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
-from surefoot._tensors.parallel import DataParallel
-from surefoot.integrations._attributes import attributes_kept, ignore, wrap
+from surefoot._distributed.parallel import SUPPORTED, DataParallel
+from surefoot._patching import ignore, wrap
+from surefoot._state.sandbox import attributes_kept
 
 # By name, since `pytorch_lightning` has classes of its own. The nearest base class decides.
-_SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+_SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy"}
 _UNSUPPORTED = {
-    "DeepSpeedStrategy": "DeepSpeed",
-    "FSDPStrategy": "FSDP1 (FSDPStrategy)",
     "XLAStrategy": "XLA",
     "SingleDeviceXLAStrategy": "XLA",
 }
@@ -26,8 +25,7 @@ def refuse_unsupported(trainer: Trainer) -> None:
     known = next((name for name in names if name in _SUPPORTED or name in _UNSUPPORTED), names[0])
     if known not in _SUPPORTED:
         raise ValueError(
-            f"surefoot cannot guard a run that uses {_UNSUPPORTED.get(known, known)}. "
-            "It supports one device, DDP and FSDP2 (ModelParallelStrategy)."
+            f"surefoot cannot guard a run that uses {_UNSUPPORTED.get(known, known)}. It supports {SUPPORTED}."
         )
     if is_param_in_hook_signature(trainer.lightning_module.training_step, "dataloader_iter", explicit=True):
         raise ValueError(
@@ -39,13 +37,43 @@ def refuse_unsupported(trainer: Trainer) -> None:
 def run_training_step(module: LightningModule, batch: Any, batch_idx: int) -> Any:
     """Return the loss of `training_step`. Calling it directly, and not through DDP, waits for no other rank."""
     takes_index = is_param_in_hook_signature(module.training_step, "batch_idx", min_args=2)
-    output: Any = module.training_step(batch, batch_idx) if takes_index else module.training_step(batch)
+    trainer = module.trainer
+    # FSDP1 and DeepSpeed gather the outermost parameters in a wrapper, which only the strategy calls.
+    caller = trainer.strategy if DataParallel(trainer.model or module).sharding.is_flat else module
+    return loss_in(caller.training_step(batch, batch_idx) if takes_index else caller.training_step(batch))
+
+
+def run_manual_step(module: LightningModule, batch: Any, batch_idx: int) -> Any:
+    """Return the sum of what `training_step` gives to `manual_backward`, and update nothing."""
+    losses: list[Any] = []
+    trainer, proxies = module.trainer, module.optimizers()
+    with ExitStack() as stack:
+        stack.callback(wrap(module, "manual_backward", lambda _, loss, *args, **kwargs: losses.append(loss)))
+        for optimizer in (*trainer.optimizers, *(proxies if isinstance(proxies, list) else [proxies])):
+            stack.callback(wrap(optimizer, "step", lambda _, closure=None, **kwargs: closure and closure()))
+        for config in trainer.lr_scheduler_configs:
+            stack.callback(wrap(config.scheduler, "step", ignore))
+        run_training_step(module, batch, batch_idx)
+    return sum(losses)
+
+
+def run_validation_step(module: LightningModule, name: str | None, batch: Any, *indices: int) -> Any:
+    """Return what `validation_step` logs under a name, or without one its loss. The trainer must be `muted`."""
+    logged: dict[str, Any] = {}
+    takes = sum(is_param_in_hook_signature(module.validation_step, "*", min_args=count) for count in (2, 3))
+    with ExitStack() as stack:
+        stack.callback(wrap(module, "log", lambda _, name, value, *args, **kwargs: logged.update({name: value})))
+        output = module.validation_step(batch, *indices[:takes])
+    return logged[name] if name else loss_in(output)
+
+
+def loss_in(output: Any) -> Any:
     return output.get("loss") if hasattr(output, "keys") else output
 
 
 @contextmanager
 def muted(trainer: Trainer) -> Iterator[None]:
-    """Keep extra calls of `training_step` out of the loggers, the module's own tallies and DDP's reductions."""
+    """Keep extra calls of a step out of the loggers, the module's own tallies and DDP's reductions."""
     module = trainer.lightning_module
     with ExitStack() as stack:
         stack.enter_context(attributes_kept(module))

@@ -1,0 +1,297 @@
+"""Builds a guard for new optimizers when their first forward or backward pass begins.
+
+By then the program has moved, wrapped and compiled its models, and a fault in that very step can still be undone.
+Optimizers that are waiting at that time share the guard. That is right for Muon with AdamW, and also for a GAN or an
+actor and its critics: one's bad values reach the other, and a rollback must take all of them back together.
+"""
+
+import gc
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from surefoot._auto.models import by_name, class_name, find_models, parameter_ids, trains
+from surefoot._auto.summary import Summary
+from surefoot._compat.backward_end import in_backward_pass
+from surefoot._distributed.parallel import DataParallel, unsupported_set_up
+from surefoot._guard import Guard, StepController, attach
+from surefoot._guard.global_hooks import listener_of
+from surefoot._guard.guard import observers
+from surefoot._patching import ignore, wrap
+from surefoot._recording import recorder
+from surefoot._state.optimizer import inner_optimizers, parameters_of
+from surefoot._state.sandbox import is_sandboxed
+
+T = TypeVar("T")
+
+# More optimizers than these belong to separate runs, such as the clients in federated learning.
+_MAX_TOGETHER = 8
+_RL_PACKAGES = ("gym", "gymnasium", "dm_env", "pettingzoo", "torchrl")
+# The share of the program's time that may go into freeing the models of earlier runs.
+_COLLECTION_SHARE = 0.02
+
+
+def waits_for_good_data(options: dict[str, Any]) -> bool:
+    """Return whether a stretch of bad data is waited out, which it is unless the user has set a limit."""
+    return options.keys().isdisjoint({"max_consecutive_skips", "max_skip_share"})
+
+
+class Discovery:
+    """Holds optimizers and guards only weakly. It watches the program's passes only while an optimizer is waiting."""
+
+    def __init__(self, options: dict[str, Any], summary: Summary) -> None:
+        self._options, self._summary = options, summary
+        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        #: Those without a guard yet, and the thread that each was built on.
+        self._waiting: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        #: Those that have been among too many to be one run.
+        self._separate: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._refused: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        #: Every guard in the process, with its controller; and those of them that were built here.
+        self._all: weakref.WeakKeyDictionary[Guard, weakref.ref[StepController]] = weakref.WeakKeyDictionary()
+        self._built: weakref.WeakSet[Guard] = weakref.WeakSet()
+        #: Modules that are known to start nothing, by id, since a module need not be hashable.
+        self._unrelated: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._has_acted = False
+        self._next_collection = 0.0
+        self._unsubscribe: Callable[[], None] | None = None
+        self._undo = ExitStack()
+        observers.append(self._guard_built)
+        self._undo.callback(observers.remove, self._guard_built)
+        for caller in (torch.Tensor, torch.autograd):  # the first comes before a guard's own wrapper of the second
+            self._undo.callback(wrap(caller, "backward", torch.compiler.disable(self._backward)))
+        self._undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._step_started)))
+        self._undo.callback(wrap(DistributedDataParallel, "__init__", self._ddp_built))
+        self._undo.callback(wrap(Join, "__init__", self._join_built))
+
+    @property
+    def guards(self) -> list[Guard]:
+        return [guard for guard, controller in self._controllers().items() if not controller.closed]
+
+    def note(self, optimizer: Optimizer) -> None:
+        """Take in an optimizer that may be new. Its own constructor may still be running."""
+        if not (optimizer in self._known or is_sandboxed() or any(guard.replaying for guard in _keys(self._all))):
+            self._known.add(optimizer)
+            self._wait_for([optimizer])
+
+    def start_over(self, concerns: Callable[[Optimizer], bool] = lambda _: True) -> None:
+        """Have guards built anew, and refused optimizers tried again, at their next pass."""
+        for guard, controller in self._controllers().items():
+            if guard in self._built and not controller.closed and any(map(concerns, controller.components.optimizers)):
+                self._wait_for(controller.components.optimizers)
+                self._built.discard(guard)
+                guard.close()
+        for optimizer in list(filter(concerns, self._refused)):
+            self._summary.refusals.pop(self._refused.pop(optimizer), None)
+            self._wait_for([optimizer])
+
+    def explain(self, error: BaseException) -> None:
+        """Add a diagnosis to an error that is ending the program, if a bad value has caused it."""
+        with suppress(Exception):
+            for controller in reversed(self._controllers().values()):
+                if not controller.closed:
+                    controller.raised(error, recorder.capture(None))
+
+    def count_last_steps(self) -> None:
+        """End the steps that only a next forward pass would have ended, where that needs no other rank."""
+        for guard, controller in self._controllers().items():
+            if guard in self._built and controller.components.ranks.size == 1:
+                guard.close()
+
+    def close(self) -> None:
+        for guard in list(self._built):
+            guard.close()
+        self._waiting.clear()
+        self._update_recording()
+        self._undo.close()
+
+    # Events.
+
+    def module_called(self, module: nn.Module) -> None:
+        if not torch.is_grad_enabled():
+            self._has_acted |= module.training
+        elif id(module) not in self._unrelated and not is_sandboxed():
+            self._unrelated[id(module)] = module
+            # Every rank calls a DDP, FSDP or DeepSpeed model at the same point. Any other call may be one rank's alone.
+            if not self._needs_parallel_model() or _is_parallel(module):
+                ids = parameter_ids(module)
+                self._start([optimizer for optimizer in self._unguarded() if trains(optimizer, ids)], module)
+
+    module_evaluated = invalid_argument = raised = staticmethod(ignore)
+
+    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Catch what calls no module that the recorder sees: bare tensors, and compiled functions."""
+        if not self._waiting or is_sandboxed() or in_backward_pass():
+            return backward(*args, **kwargs)
+        with recorder.paused():
+            if not _has_several_ranks():
+                self._start(self._together(), None)
+            backward(*args, **kwargs)
+            return self._start([each for each in self._unguarded() if _has_gradients(each)], None)
+
+    def _step_started(self, optimizer: Optimizer, *_: object) -> None:
+        """Catch a first step whose passes run in its closure. torch calls an optimizer's own hooks after this one."""
+        if optimizer in self._waiting and not is_sandboxed():
+            with recorder.paused():
+                self._start([each for each in self._unguarded() if each is optimizer], None)
+
+    def _ddp_built(self, init: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """A guard from before knows nothing of the other ranks."""
+        init(model, *args, **kwargs)
+        ids = parameter_ids(model)
+        self.start_over(lambda optimizer: trains(optimizer, ids))
+
+    def _join_built(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A guard from before would raise at its next step, where a new one is refused."""
+        init(*args, **kwargs)
+        runs = [controller.components for controller in self._controllers().values()]
+        self.start_over(lambda optimizer: any(optimizer in run.optimizers and run.parallel.joined for run in runs))
+
+    def _guard_built(self, guard: Guard, controller: StepController) -> None:
+        components = controller.components
+        self._summary.rank = components.ranks.rank
+        self._summary.add(_title(components.model, components.optimizers), controller.state.log)
+        for earlier, replaced in self._controllers().items():
+            if earlier in self._built and replaced.closed:  # the new guard may have taken only some of its optimizers
+                self._built.discard(earlier)
+                if not set(components.optimizers).isdisjoint(replaced.components.optimizers):
+                    self._wait_for(replaced.components.optimizers)
+        self._all[guard] = weakref.ref(controller)
+        self._unguarded()
+        self._update_recording()
+
+    # Building a guard.
+
+    def _start(self, in_use: list[Optimizer], called: nn.Module | None) -> None:
+        """Guard the optimizers that are in use, and those that are taken to train together with them."""
+        if in_use:
+            others = self._together() if called is not None or not _has_several_ranks() else []
+            optimizers = list(dict.fromkeys(in_use + others * self._separate.isdisjoint(in_use)))
+            self._free_earlier_runs()
+            with self._summary.noting_refusal(_title(None, optimizers)):
+                self._build(optimizers, called)
+        self._update_recording()
+
+    def _build(self, optimizers: list[Optimizer], called: nn.Module | None) -> None:
+        for optimizer in optimizers:
+            self._waiting.pop(optimizer, None)
+            self._refused[optimizer] = _title(None, optimizers)
+        models = find_models(optimizers, called)
+        if self._needs_parallel_model() and not unsupported_set_up([*models, *optimizers]):
+            models = list(filter(_is_parallel, models))
+            ids = set().union(*map(parameter_ids, models))
+            for alone in [optimizer for optimizer in optimizers if not trains(optimizer, ids)]:
+                optimizers.remove(alone)
+                self._refused[alone] = _title(None, [alone])
+                self._summary.refuse(
+                    self._refused[alone],
+                    "it trains no DDP, FSDP or DeepSpeed model, so the ranks that share it are not known. "
+                    "Give it a Guard with a process_group.",
+                )
+        if len(optimizers) > _MAX_TOGETHER:
+            raise ValueError("one model has so many optimizers that they are taken to step inside the backward pass.")
+        if not optimizers:
+            return
+        # In a GAN or in reinforcement learning, a loss that rises is no sign of trouble.
+        loss_may_rise = len(optimizers) > 1 and len(models) > 1
+        loss_may_rise |= self._has_acted or any(name in sys.modules for name in _RL_PACKAGES)
+        options = {"on_divergence": "ignore" if loss_may_rise else "warn"} | self._options
+        model = by_name(models) if len(models) > 1 else next(iter(models), None)
+        guard, controller = attach(model, optimizers, **options)
+        controller.actions.waits_for_good_data = waits_for_good_data(options)
+        controller.warnings.never_stepped.clear()  # the user has not chosen this optimizer, and the summary tells
+        try:
+            controller.components.refuse_join()
+            controller.actions.prepare_step()
+        except Exception:
+            guard.close()
+            raise
+        self._built.add(guard)
+        self._has_acted = False
+        for optimizer in optimizers:
+            del self._refused[optimizer]
+        if called is not None:
+            controller.module_called(called)
+
+    def _free_earlier_runs(self) -> None:
+        """A guard and its optimizer refer to each other, so only a collection frees the model of an earlier run."""
+        if self._all and (start := time.monotonic()) >= self._next_collection:
+            gc.collect()
+            self._next_collection = start + (time.monotonic() - start) / _COLLECTION_SHARE
+
+    def _needs_parallel_model(self) -> bool:
+        return _has_several_ranks() and self._options.get("process_group") is None
+
+    # The optimizers that are waiting.
+
+    def _wait_for(self, optimizers: list[Optimizer]) -> None:
+        self._waiting.update(dict.fromkeys(optimizers, threading.get_ident()))
+        self._unrelated.clear()
+        self._update_recording()
+
+    def _unguarded(self) -> list[Optimizer]:
+        """Return those that wait, oldest first, and forget any that has a guard or is inside another optimizer."""
+        built = [optimizer for optimizer in _keys(self._waiting) if hasattr(optimizer, "param_groups")]
+        inside = {inner for outer in (*built, *_keys(self._refused)) for inner in inner_optimizers(outer)}
+        for optimizer in built:
+            if optimizer in inside or listener_of(optimizer):
+                self._waiting.pop(optimizer, None)
+        return [optimizer for optimizer in built if optimizer in self._waiting and optimizer.param_groups]
+
+    def _together(self) -> list[Optimizer]:
+        """Return the waiting optimizers that are taken to be one run. Another thread's are not."""
+        thread = threading.get_ident()
+        waiting = [
+            each for each in self._unguarded() if self._waiting.get(each) == thread and each not in self._separate
+        ]
+        if len(waiting) <= _MAX_TOGETHER:
+            return waiting
+        self._separate.update(waiting)
+        return []
+
+    def _update_recording(self) -> None:
+        records = bool(self._waiting) and self._options.get("record", True)
+        if records and not self._unsubscribe:
+            self._unsubscribe = recorder.subscribe(self).remove  # type: ignore[arg-type]
+        elif self._unsubscribe and not records:
+            self._unsubscribe()
+            self._unsubscribe = None
+
+    def _controllers(self) -> dict[Guard, StepController]:
+        return {guard: controller for guard in _keys(self._all) if (controller := self._all[guard]())}
+
+
+def _keys(mapping: "weakref.WeakKeyDictionary[T, Any]") -> list[T]:
+    """Unlike iterating, this is safe while another thread adds a key."""
+    return [key for reference in mapping.keyrefs() if (key := reference()) is not None]
+
+
+def _has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _is_parallel(model: nn.Module) -> bool:
+    return DataParallel(model).is_used
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+
+
+def _title(model: nn.Module | None, optimizers: list[Optimizer]) -> str:
+    names = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in optimizers))
+    models = model.children() if isinstance(model, (nn.ModuleDict, nn.ModuleList)) else [model]
+    classes = ", ".join(class_name(each) for each in models if each is not None)
+    return f"{classes} ({names})" if classes else names

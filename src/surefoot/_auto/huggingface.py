@@ -1,0 +1,48 @@
+"""Adds the guard's callback to a Hugging Face Trainer for one call of `train`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from surefoot._auto.discovery import waits_for_good_data
+from surefoot._guard.global_hooks import listener_of
+from surefoot.integrations.huggingface import GuardCallback
+from surefoot.integrations.huggingface._trainer import bare_optimizer, calling_trainer
+
+
+class AutoGuardCallback(GuardCallback):
+    """Removes itself if the program has its own guard, or a set-up that the callback does not support.
+
+    An optimizer that is then left without a guard is found as any other is, and is guarded or reported.
+    """
+
+    def __init__(self, **guard_options: Any) -> None:
+        super().__init__(**guard_options)
+        self._waits = waits_for_good_data(guard_options)
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        trainer = calling_trainer(self)
+        self._close()
+        if listener_of(bare_optimizer(trainer)):  # this callback is the last, so the program's own has begun
+            return self.remove(trainer)
+        try:
+            super().on_train_begin(*args, **kwargs)
+        except Exception:
+            return self.remove(trainer)
+        if hooks := listener_of(bare_optimizer(trainer)):
+            hooks.controller.actions.waits_for_good_data = self._waits
+        return None
+
+    def remove(self, trainer: Any) -> None:
+        handler = trainer.callback_handler
+        handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
+
+
+@contextmanager
+def callback_added(trainer: Any, options: dict[str, Any]) -> Iterator[None]:
+    callback = AutoGuardCallback(**options)
+    trainer.add_callback(callback)
+    try:
+        yield
+    finally:
+        callback.remove(trainer)

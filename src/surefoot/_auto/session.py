@@ -1,0 +1,170 @@
+"""`surefoot.auto()`: waits for the program's first optimizer or trainer, and reports at the end."""
+
+import atexit
+import gc
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import fields
+from functools import partial
+from importlib import import_module
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any
+
+from surefoot._auto.imports import ImportWatcher
+from surefoot._auto.summary import Summary
+from surefoot._auto.tracebacks import hide_own_frames
+from surefoot._options import Options
+from surefoot._patching import wrap
+
+if TYPE_CHECKING:
+    from surefoot._auto.discovery import Discovery
+    from surefoot._guard import Guard
+
+DEFAULTS: dict[str, Any] = {"on_fault": "skip", "on_spike": "skip"}
+_OBJECTS = ("scheduler", "scaler", "extra_state", "process_group")
+# The module of each Trainer, its method that trains, and the module here that adds the callback to it.
+_TRAINERS = {
+    "lightning.pytorch.trainer.trainer": ("fit", "lightning"),
+    "pytorch_lightning.trainer.trainer": ("fit", "lightning"),
+    "transformers.trainer": ("train", "huggingface"),
+}
+
+
+def auto(**guard_options: Any) -> "Session":
+    """Guard every optimizer in this process, those that exist and those to come, and print a summary at exit.
+
+    It takes the options of `Guard`, but `on_fault` and `on_spike` are "skip" by default. A second call replaces the
+    options. The result has `guards` and `close()`, prints as the summary, and is a context manager.
+    """
+    options = checked_options(guard_options)
+    if Session.current:
+        Session.current.replace_options(options)
+    else:
+        Session.current = Session(options)
+    return Session.current
+
+
+def checked_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Add the defaults, and check the options as `Guard` will."""
+    names = [*(option.name for option in fields(Options)), *_OBJECTS]
+    if unknown := sorted(given.keys() - names):
+        raise TypeError(f"auto has no option {unknown[0]!r}. It takes {', '.join(names)}.")
+    options = DEFAULTS | given
+    Options(**{name: value for name, value in options.items() if name not in _OBJECTS})
+    return options
+
+
+class Session:
+    """What `auto` has installed. The rest of surefoot is imported only when the program builds something to guard.
+
+    An earlier import could come in the middle of the program's own import of a module that surefoot needs.
+    """
+
+    current: "Session | None" = None
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options, self.summary = options, Summary()
+        #: False in the program's child processes, most of which are not meant to train.
+        self.reports_nothing_guarded = True
+        self._discovery: Discovery | None = None
+        self._process, self._tracks_rows = os.getpid(), False
+        self._undo = ExitStack()
+        atexit.register(self._at_exit)
+        self._undo.callback(atexit.unregister, self._at_exit)
+        self._undo.callback(wrap(sys, "excepthook", self._excepthook))
+        had_torch = "torch" in sys.modules
+        callbacks = {name: partial(self._watch_trainer, *adapter) for name, adapter in _TRAINERS.items()}
+        self._undo.callback(ImportWatcher({"torch": self._watch_torch, **callbacks}).close)
+        if had_torch:
+            self._track_rows()
+            for each in gc.get_objects():
+                if issubclass(type(each), sys.modules["torch"].optim.Optimizer) and "param_groups" in vars(each):
+                    self._note_optimizer(each)
+
+    @property
+    def guards(self) -> list["Guard"]:
+        """The process's open guards, oldest first. Each lives only as long as its optimizers."""
+        return self._discovery.guards if self._discovery else []
+
+    def replace_options(self, options: dict[str, Any]) -> None:
+        if options != self.options:
+            self.options.clear()
+            self.options.update(options)
+            if self._discovery:
+                self._discovery.start_over()
+
+    def close(self) -> None:
+        """Stop looking for optimizers, and close the guards that were built for them."""
+        self._undo.close()
+        if Session.current is self:
+            Session.current = None
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and self._discovery:
+            self._discovery.explain(error)
+        self.close()
+
+    def __repr__(self) -> str:
+        return str(self.summary) if self.summary else "surefoot: on, and waiting for an optimizer to step."
+
+    def _watch_torch(self, torch: ModuleType) -> None:
+        def then(note: Callable[[Any], None], method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            method(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                note(args[0])
+
+        for owner, name, note in [
+            (torch.optim.Optimizer, "__init__", self._note_optimizer),
+            (torch.optim.Optimizer, "__setstate__", self._note_optimizer),  # a copy, or one from a pickle
+            (torch.utils.data.DataLoader, "__init__", self._track_rows),
+        ]:
+            self._undo.callback(wrap(owner, name, partial(then, note)))
+
+    def _note_optimizer(self, optimizer: Any) -> None:
+        with self.summary.noting_refusal(type(optimizer).__name__):
+            if self._discovery is None:
+                from surefoot._auto.discovery import Discovery
+
+                self._discovery = Discovery(self.options, self.summary)
+                self._undo.callback(self._discovery.close)
+            self._discovery.note(optimizer)
+
+    def _track_rows(self, _loader: object = None) -> None:
+        """A loader sends indices to its workers before the first step, and only a tracker that exists sees them."""
+        if not self._tracks_rows:
+            self._tracks_rows = True
+            with suppress(Exception):  # surefoot cannot load here, which is reported for the first optimizer
+                self._undo.callback(import_module("surefoot._data").RowTracker().close)
+
+    def _watch_trainer(self, method: str, adapter: str, module: ModuleType) -> None:
+        def with_callback(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                with suppress(Exception):  # without the callback, its optimizers are found as any others are
+                    stack.enter_context(import_module(f"{__package__}.{adapter}").callback_added(trainer, self.options))
+                return train(trainer, *args, **kwargs)
+
+        self._undo.callback(wrap(module.Trainer, method, with_callback))
+
+    def _excepthook(
+        self, show: Callable[..., None], kind: type, error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if self._discovery:
+            self._discovery.explain(error)
+        hide_own_frames(error)
+        show(kind, error, error.__traceback__ or traceback)
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._process:
+            return
+        if self._discovery:
+            self._discovery.count_last_steps()
+        is_first_rank = os.environ.get("RANK", "0") == "0" and self.summary.rank == 0
+        if is_first_rank and (self.summary or self.reports_nothing_guarded):
+            with suppress(OSError, ValueError):  # the program has closed a stream
+                sys.stdout.flush()
+                print(self.summary, file=sys.stderr)

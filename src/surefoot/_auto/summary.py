@@ -1,0 +1,82 @@
+"""What was guarded and what happened, in a few lines. It refers to no model."""
+
+import logging
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from surefoot._records.text import printable, row_counts, short_path
+
+if TYPE_CHECKING:
+    from surefoot._incidents.log import IncidentLog
+
+logger = logging.getLogger("surefoot")
+
+_NOTHING = (
+    "nothing was guarded, because no torch.optim optimizer stepped in this process. "
+    "An update that is written by hand cannot be guarded."
+)
+
+
+class Summary:
+    """Is false until a guard has seen a step or an incident, or has been refused."""
+
+    def __init__(self) -> None:
+        self.rank = 0
+        #: The log of each guard, by what it guards. A sweep has many under one name.
+        self._logs: dict[str, list[IncidentLog]] = {}
+        self.refusals: dict[str, str] = {}
+
+    def add(self, name: str, log: "IncidentLog") -> None:
+        self._logs.setdefault(name, []).append(log)
+
+    @contextmanager
+    def noting_refusal(self, name: str) -> Iterator[None]:
+        """Let the program go on unguarded if a guard cannot be built."""
+        try:
+            yield
+        except Exception as error:
+            self.refuse(name, str(error))
+
+    def refuse(self, name: str, reason: str) -> None:
+        """Say it at once too, since the end of the run is too late to do anything about it."""
+        if name not in self.refusals:
+            logger.warning("surefoot: %s", printable(f"{name} is not guarded: {reason}"))
+        self.refusals[name] = reason
+
+    def _used(self) -> dict[str, list["IncidentLog"]]:
+        used = {
+            name: [log for log in logs if log.counts["steps"] or log.incidents] for name, logs in self._logs.items()
+        }
+        return {name: logs for name, logs in used.items() if logs}
+
+    def __bool__(self) -> bool:
+        return bool(self.refusals or self._used())
+
+    def __str__(self) -> str:
+        lines = [_describe(name, logs) for name, logs in self._used().items()]
+        lines += [f"{name} was not guarded: {reason}" for name, reason in self.refusals.items()]
+        return printable("\n".join(f"surefoot: {line}" for line in lines or [_NOTHING]))
+
+
+def _describe(name: str, logs: list["IncidentLog"]) -> str:
+    counts: Counter[str] = sum((Counter(log.counts) for log in logs), Counter())
+    incidents = [incident for log in logs for incident in log.incidents if incident.action != "record"]
+    warnings = Counter(incident.kind for incident in incidents if incident.action == "warn")
+    events = [f"{counts['skips']:,} skipped"] * bool(counts["skips"])
+    events += [_count(counts["rollbacks"], "rollback")] * bool(counts["rollbacks"])
+    events += [_count(number, kind) for kind, number in warnings.items()]
+    events += [f"stopped at step {incident.step}" for incident in incidents if incident.action == "stop"][-1:]
+    runs = f" in {len(logs):,} runs" * (len(logs) > 1)
+    lines = [f"guarded {name} for {_count(counts['steps'], 'step')}{runs}: {', '.join(events) or 'no faults'}."]
+    if rows := sum((Counter(log.bad_samples.counts) for log in logs), Counter[int]()):
+        lines.append(f"Bad dataset rows: {row_counts(rows)}.")
+    if folder := next((incident.directory for incident in reversed(incidents) if incident.directory), None):
+        lines.append(f"For the details, run: surefoot show {shlex.quote(short_path(folder.parent))}")
+    return "\n  ".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,81 @@
+"""Measures the values inside a replayed forward pass, by module."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot._compat.dispatch import Call, OpDispatchMode, is_dense
+from surefoot._state.modules import modules_by_name
+from surefoot._tensors.trees import batch_tensors
+
+# A negative result of anything but these may be a mask, which is large on purpose.
+_PRODUCTS = {"mm", "addmm", "bmm", "convolution"}
+_ARITHMETIC = _PRODUCTS | {"baddbmm", "add", "sub", "mul", "div", "pow", "exp", "sum", "_to_copy", "linalg_vector_norm"}
+# Fused attention never makes its logits, so they are computed for a part of one sample.
+_POSITIONS = 256
+
+
+class Activations:
+    """The largest magnitudes of one forward pass, in the order in which the modules reached them."""
+
+    def __init__(self) -> None:
+        self._running = [""]
+        self.outputs: dict[str, float] = {}
+        self.attention_logits: dict[str, float] = {}
+        #: The results of arithmetic in fp16.
+        self.fp16: dict[str, float] = {}
+        #: The operation, for each module in which fp16 arithmetic on finite values gave infinity.
+        self.overflows: dict[str, str] = {}
+
+    @contextmanager
+    def measuring(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in modules_by_name(model).items():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
+                    stack.enter_context(module.register_forward_hook(partial(self._leave, name)))
+            with OpDispatchMode(self._handle):
+                yield
+
+    def _enter(self, name: str, *_: Any) -> None:
+        self._running.append(name)
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self._running.pop()
+        for tensor in batch_tensors(output)[:1]:
+            _keep_largest(self.outputs, name, _largest(tensor))
+
+    def _handle(self, call: Call) -> Any:
+        module, op = self._running[-1], call.op.name
+        result = call.run()
+        if op in _ARITHMETIC and isinstance(result, Tensor) and result.dtype is torch.float16:
+            largest = _largest(result, signed=op not in _PRODUCTS)
+            if largest < math.inf:
+                _keep_largest(self.fp16, module, largest)
+            elif all(tensor is result or _largest(tensor) < math.inf for tensor in call.inputs()):
+                self.overflows.setdefault(module, op)
+        elif op in ("_softmax", "_safe_softmax") and result.dim() > 2 and result.shape[-1] == result.shape[-2]:
+            _keep_largest(self.attention_logits, module, _largest(call.named["self"], signed=True))
+        elif op.startswith("_scaled_dot_product"):
+            query, key = (call.named[name][0, ..., :_POSITIONS, :].float() for name in ("query", "key"))
+            if query.shape[:-2] == key.shape[:-2]:
+                scale = call.named.get("scale") or query.shape[-1] ** -0.5
+                _keep_largest(self.attention_logits, module, _largest(query @ key.mT, signed=True) * scale)
+        return result
+
+
+def _largest(tensor: Tensor, *, signed: bool = False) -> float:
+    if not (tensor.is_floating_point() and is_dense(tensor) and tensor.numel()):
+        return 0.0
+    low, high = torch.stack(tensor.detach().aminmax()).tolist()
+    return high if signed else max(high, -low)
+
+
+def _keep_largest(values: dict[str, float], name: str, value: float) -> None:
+    if not math.isnan(value):
+        values[name] = max(values.get(name, 0.0), value)

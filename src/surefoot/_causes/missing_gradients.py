@@ -1,0 +1,91 @@
+"""Tests by experiment whether the loss depends on parameters that have had no gradient for a while."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from surefoot._causes.experiments import Batch, Experiments
+from surefoot._causes.history import History
+from surefoot._causes.run_warnings import SilentFailure
+from surefoot._causes.wording import listed, sentences
+from surefoot._monitors.layers import LayerSample
+from surefoot._records import RootCause
+
+_MOST_PERTURBATIONS = 6
+
+
+def confirm_missing_gradients(
+    history: History, experiments: Experiments, batch: Batch, suspects: NDArray[np.bool_], window: list[LayerSample]
+) -> SilentFailure | None:
+    """Return the failure, or None if the suspects are unused or frozen, or if that cannot be tried."""
+    since = f"since step {window[0].step}"
+    parameters, last = history.layers.parameters, window[-1]
+    indices = np.flatnonzero(suspects)
+    plain = experiments.run(batch, gradients_of=[parameters[i] for i in indices])
+    if plain is None or not plain.is_finite:
+        return None
+    if any(plain.grad_norms) and not last.grad_norm[history.is_held()].any():
+        cause = RootCause(
+            kind="not_updated",
+            evidence=f"optimizer.step() has found no gradient {since}, but a replay of the step gives one.",
+            fix="Call zero_grad() before the backward pass or after optimizer.step(), and not between them.",
+            confirmed=True,
+        )
+        return SilentFailure("the gradients are cleared before each update", cause)
+    # A loop that removes only some gradients is freezing those parameters.
+    if not len(indices := indices[[not norm for norm in plain.grad_norms]]):
+        return None
+    noise = 10 * np.nan_to_num(abs(plain.loss - batch.loss)) + 1e-4 * abs(plain.loss)
+
+    def loss_with_noise_in(part: NDArray[np.intp]) -> float | None:
+        outcome = experiments.run(batch, weights=((parameters[i], _perturbed(parameters[i])) for i in part))
+        return outcome.loss if outcome and not abs(outcome.loss - plain.loss) <= noise else None
+
+    if (changed := loss_with_noise_in(indices)) is None:
+        return None
+    # An unused head may be among the suspects, and must not be named.
+    parts = _by_module(indices, history.layers.names)
+    needed = [part for part in parts if len(parts) > 1 and loss_with_noise_in(part) is not None]
+    named = np.concatenate(needed) if needed else indices
+    names, in_graph = history.names(named), last.has_grad[named].any()
+    cause = RootCause(
+        kind="no_gradient",
+        names=names,
+        evidence=sentences(
+            f"The gradient of {listed(names)} has been {'exactly zero' if in_graph else 'missing'} {since}, yet "
+            f"the loss depends on them: with other values it goes from {plain.loss:.5g} to {changed:.5g}.",
+            _dead_since(history, named),
+        ),
+        fix="Look for dead ReLUs or saturated units (lower the learning rate), weights that all start at zero, and "
+        "round, sign or clamp."
+        if in_graph
+        else "Look for a cut in the graph: detach(), .data, .item(), torch.tensor(), NumPy, argmax or no_grad(). "
+        "If they are frozen on purpose, call requires_grad_(False) on them.",
+        confirmed=True,
+    )
+    return SilentFailure("parameters that the loss depends on get no gradient", cause)
+
+
+def _dead_since(history: History, indices: NDArray[np.intp]) -> str | None:
+    alive = [sample.step for sample in history.layers.samples if sample.grad_norm[indices].any()]
+    return f"They still had a gradient at step {alive[-1]}." if alive else None
+
+
+def _perturbed(parameter: Tensor) -> Tensor:
+    """Return random values of the parameter's own size, which also bring dead units back to life."""
+    size = parameter.detach().abs().float().mean().item()
+    generator = torch.Generator().manual_seed(parameter.numel())
+    noise = torch.randn(parameter.shape, generator=generator, device="cpu") * (size if 0 < size < math.inf else 0.1)
+    return noise if parameter.dim() > 1 else noise.abs()
+
+
+def _by_module(indices: NDArray[np.intp], names: list[str]) -> list[NDArray[np.intp]]:
+    """Split parameters at the first level of their names at which they differ, into a few parts."""
+    paths = [names[index].split(".") for index in indices]
+    depth = next((d for d in range(max(map(len, paths))) if len({tuple(path[: d + 1]) for path in paths}) > 1), 0)
+    keys = [".".join(path[: depth + 1]) for path in paths]
+    runs = np.array_split(list(dict.fromkeys(keys)), min(len(set(keys)), _MOST_PERTURBATIONS))
+    return [indices[np.isin(keys, run)] for run in runs]

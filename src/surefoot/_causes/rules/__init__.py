@@ -1,0 +1,1 @@
+"""One rule for each mechanism. Each takes the evidence, and returns its cause or None."""

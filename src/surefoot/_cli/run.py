@@ -1,0 +1,53 @@
+"""`surefoot run`"""
+
+import argparse
+import os
+import sys
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
+
+from surefoot._auto.launch import launch
+from surefoot._auto.session import DEFAULTS, checked_options
+from surefoot._errors import UsageError
+from surefoot._options import Options
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each of the guard's options."""
+    parser.usage = "surefoot run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.allow_abbrev = False
+    group = parser.add_argument_group("the options of surefoot.Guard", argument_default=argparse.SUPPRESS)
+    for option in fields(Options):
+        kind: dict[str, Any] = {"type": option.type, "metavar": "N"}
+        if option.type is bool:
+            kind = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(option.type) is Literal:
+            kind = {"choices": get_args(option.type)}
+        elif option.name.endswith("directory"):
+            kind = {"type": _folder, "metavar": "DIR"}
+        default = DEFAULTS.get(option.name, option.default)
+        group.add_argument(f"--{option.name.replace('_', '-')}", help=f"default: {default}", **kind)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _folder(text: str) -> str | None:
+    """The program may change its working folder."""
+    return None if text.lower() in ("", "none") else os.path.abspath(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Become the program."""
+    program = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if not program:
+        raise UsageError("run needs a script, or -m and a module: surefoot run train.py")
+    if not (args.is_module or os.path.exists(program[0])):
+        raise UsageError(f"there is no script {program[0]!r}. Put `surefoot run` in the place of `python`.")
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise UsageError("run cannot work under python -E, -I or -S. Call surefoot.auto() in the script.")
+    options = {option.name: getattr(args, option.name) for option in fields(Options) if option.name in args}
+    try:
+        checked_options(options)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return launch(["-m"] * args.is_module + program, options)

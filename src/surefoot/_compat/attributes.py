@@ -1,0 +1,41 @@
+"""Small facts about tensors, optimizers and scalers that torch keeps in private attributes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surefoot._compat.probing import Feature
+
+VERSIONS = Feature(
+    lambda: torch.empty(0, device="cpu").is_inference() or torch.empty(0, device="cpu")._version,
+    without="Every tensor is taken to have changed at every step, which is slower.",
+)
+_never_equal = itertools.count()
+
+
+def tensor_versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Return how often each tensor has been written in place. Writes through `.data` are not counted."""
+    if not VERSIONS:
+        return [next(_never_equal) for _ in tensors]
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # asking each tensor first would double the cost of every step's calls
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def step_hook_count(optimizer: Optimizer) -> int:
+    """Return how many hooks run around the optimizer's step, or -1 if that is not known."""
+    try:
+        return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    except AttributeError:
+        return -1
+
+
+def loss_scale(scaler: Any) -> Tensor | float:
+    """Return a GradScaler's scale, without the sync of `get_scale` if that can be avoided."""
+    scale = getattr(scaler, "_scale", None)
+    return scale if isinstance(scale, Tensor) else scaler.get_scale()

@@ -1,0 +1,122 @@
+"""What DDP and FSDP2 keep out of sight: gradients that are not in `.grad`, and when ranks communicate."""
+
+import sys
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+from surefoot._compat.heap import instances_of
+from surefoot._compat.probing import Feature
+from surefoot._compat.sharding import Sharding, Tap
+from surefoot._compat.subclasses import local
+from surefoot._patching import wrap
+
+_GROUP_API = attrgetter("post_backward", "reduce_grads", "_partial_reduce_output")
+_PARAMETER_API = attrgetter("accumulate_unsharded_grad_if_needed", "unsharded_accumulated_grad")
+
+
+class FSDP2(Sharding):
+    """The gradients that FSDP2 holds before it has reduced them. If its private API has changed, none is seen."""
+
+    gathers = hides_gradients = True
+
+    def __init__(self, modules: list[Any]) -> None:
+        self._modules = modules
+        self._groups: list[Any] = []
+        without = "Gradients are checked only after FSDP2 has reduced them, so the rank at fault may go unnamed."
+        if not Feature(lambda: self._find_groups(modules), without=without):
+            self._groups = []
+
+    def _find_groups(self, modules: list[Any]) -> None:
+        states = [module._get_fsdp_state() for module in modules]
+        # Before torch 2.12 a module had at most one group.
+        lists = [s._fsdp_param_groups if hasattr(s, "_fsdp_param_groups") else [s._fsdp_param_group] for s in states]
+        self._groups = list({id(group): group for groups in lists for group in groups if group is not None}.values())
+        for group in self._groups:
+            _GROUP_API(group)
+            for parameter in group.fsdp_params:
+                _PARAMETER_API(parameter)
+
+    def tapped(self, tap: Tap) -> AbstractContextManager[object]:
+        def post_backward(group: Any, method: Any, *args: Any) -> Any:
+            if group.reduce_grads:
+                for parameter in group.fsdp_params:
+                    parameter.accumulate_unsharded_grad_if_needed()
+                if gradients := _unreduced(group):
+                    tap(gradients)
+            return method(*args)
+
+        undo = ExitStack()
+        for group in self._groups:
+            undo.callback(wrap(group, "post_backward", partial(post_backward, group)))
+        return undo
+
+    def reshard(self) -> None:
+        for module in self._modules:
+            module.reshard()
+
+    def unreduced(self) -> list[Tensor]:
+        """Return the gradients that have been accumulated with the gradient sync off."""
+        return [gradient for group in self._groups for gradient in _unreduced(group)]
+
+    def drop_gradients(self) -> None:
+        for group in self._groups:
+            group._partial_reduce_output = None
+            for parameter in group.fsdp_params:
+                parameter.unsharded_accumulated_grad = None
+                if (unsharded := _unsharded(parameter)) is not None:
+                    unsharded.grad = None
+
+
+def _unreduced(group: Any) -> list[Tensor]:
+    pairs = [(p.unsharded_accumulated_grad, getattr(_unsharded(p), "grad", None)) for p in group.fsdp_params]
+    return [local(gradient) for pair in pairs for gradient in pair if gradient is not None]
+
+
+def _unsharded(parameter: Any) -> Tensor | None:
+    return getattr(parameter, "_unsharded_param", None)  # set by the first forward pass
+
+
+class DDPState:
+    """The private state of one DDP wrapper."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        self._ended_join: object = None
+        self._buckets = Feature(
+            lambda: (wrapper._has_rebuilt_buckets, wrapper.reducer._reset_state),
+            without="After a skipped first step, DDP may round differently from a run that never saw that batch.",
+        )
+        self._join = Feature(
+            lambda: wrapper._join_config.enable, without="DDP's Join, which is not supported, cannot be detected."
+        )
+
+    def forget_first_step(self) -> None:
+        """Undo the plan to rearrange the buckets after a first step, since their order affects rounding."""
+        wrapper = self._wrapper
+        keeps_order = wrapper.static_graph or wrapper.find_unused_parameters
+        if not keeps_order and self._buckets and not wrapper._has_rebuilt_buckets:
+            wrapper.reducer._reset_state()
+
+    @property
+    def joined(self) -> bool:
+        """Whether the wrapper is under a `Join` that still exists."""
+        if not self._join or not (config := self._wrapper._join_config).enable or config is self._ended_join:
+            return False
+        # The setting outlives the `with` block. This walk of the heap happens once for each `Join`.
+        from torch.distributed.algorithms.join import Join
+
+        if any(self._wrapper in getattr(join, "_joinables", [self._wrapper]) for join in instances_of(Join)):
+            return True
+        self._ended_join = config
+        return False
+
+
+def pipeline_stage_modules() -> list[object]:
+    """Return the modules of all pipeline stages. A module does not know that it is one; only the stage does."""
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    base = getattr(stages, "_PipelineStageBase", None) or getattr(stages, "PipelineStage", None)
+    return [getattr(stage, "submod", None) for stage in instances_of(base)] if base else []

@@ -1,0 +1,91 @@
+"""The private API of DataLoader's iterators, which alone know the indices behind each batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch.utils.data import IterableDataset, dataloader
+
+from surefoot._compat.probing import Feature
+from surefoot._patching import wrap
+
+
+class LoaderParts(NamedTuple):
+    """What an iterator makes its batches from. `batch_size` is None unless every batch but the last has it."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    #: Whether the loader passes `collate_fn` a list of rows, and not one item.
+    batched: bool
+    batch_size: int | None
+    workers: int
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+
+def loader_parts(iterator: Any) -> LoaderParts:
+    """Return the parts of a DataLoader's iterator."""
+    size = getattr(iterator._index_sampler, "batch_size", None)
+    return LoaderParts(iterator._dataset, iterator._collate_fn, iterator._auto_collation, size, iterator._num_workers)
+
+
+def report_batches(on_batch: Callable[[Any, int, Any, Any], None]) -> Callable[[], None]:
+    """Call `on_batch(iterator, number, index, batch)` for each batch of any DataLoader. Return what undoes that.
+
+    `index` is what the sampler gave for the batch, or None if it was sent to a worker before this call.
+    """
+    # For each iterator, the indices that it has drawn and not yet delivered, by task number.
+    drawn: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
+
+    def next_index(original: Any, iterator: Any) -> Any:
+        index = original(iterator)
+        # A sampler may refill the list that it has yielded.
+        drawn.setdefault(iterator, {})[getattr(iterator, "_send_idx", 0)] = index[:] if type(index) is list else index
+        return index
+
+    def next_in_process(original: Any, iterator: Any) -> Any:
+        batch = original(iterator)
+        on_batch(iterator, iterator._num_yielded, drawn.get(iterator, {}).pop(0, None), batch)
+        return batch
+
+    def next_from_worker(original: Any, iterator: Any) -> Any:
+        waiting = set(iterator._task_info)
+        batch = original(iterator)
+        # Workers may finish out of order. The task that was delivered is the one that has left the table.
+        done, indices = waiting - iterator._task_info.keys(), drawn.get(iterator, {})
+        on_batch(iterator, iterator._num_yielded, indices.pop(done.pop(), None) if len(done) == 1 else None, batch)
+        for task in indices.keys() - iterator._task_info.keys():
+            del indices[task]
+        return batch
+
+    undo = [
+        wrap(dataloader._BaseDataLoaderIter, "_next_index", next_index),
+        wrap(dataloader._SingleProcessDataLoaderIter, "_next_data", next_in_process),
+        wrap(dataloader._MultiProcessingDataLoaderIter, "_next_data", next_from_worker),
+    ]
+
+    def stop() -> None:
+        for unwrap in undo:
+            unwrap()
+
+    return stop
+
+
+def _probe() -> None:
+    # The attributes exist only on instances, and making one would draw a random number or start workers.
+    base, workers = dataloader._BaseDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+    needed = {
+        base: {"_dataset", "_collate_fn", "_auto_collation", "_index_sampler", "_num_workers", "_num_yielded"},
+        workers: {"_task_info", "_send_idx", "_next_index"},
+    }
+    for kind, names in needed.items():
+        methods = [method for method in vars(kind).values() if hasattr(method, "__code__")]
+        if missing := names.difference(*(method.__code__.co_names for method in methods)):
+            raise AttributeError(f"{kind.__name__} has no {', '.join(sorted(missing))}")
+    _ = vars(base)["_next_index"], vars(workers)["_next_data"]
+    _ = vars(dataloader._SingleProcessDataLoaderIter)["_next_data"]
+
+
+LOADER_INDICES = Feature(_probe, without="Faults are not traced to rows of the dataset.")

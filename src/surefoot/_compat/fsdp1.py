@@ -1,0 +1,37 @@
+"""The flat parameters of FSDP1 (`FullyShardedDataParallel`)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from surefoot._compat.probing import Feature
+from surefoot._compat.sharding import FlatSharding
+
+
+class FSDP1(FlatSharding):
+    """The optimizer holds shards of the flat parameters, or with `use_orig_params` views of them."""
+
+    gathers = True
+
+    def __init__(self, wrappers: list[Any]) -> None:
+        self._flat: list[Tensor] = []
+        without = "Gradients are checked only after FSDP1 has reduced them, so the rank at fault may go unnamed."
+        if Feature(lambda: [wrapper._flat_param for wrapper in wrappers], without=without):
+            self._flat = [wrapper._flat_param for wrapper in wrappers if wrapper._flat_param is not None]
+
+    def leaves(self) -> list[Tensor]:
+        return self._flat
+
+    def drop_gradients(self) -> None:
+        for flat in self._flat:
+            flat.grad = None
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Only rejected steps are replayed, so there is no gradient to keep."""
+        try:
+            yield
+        finally:
+            self.drop_gradients()

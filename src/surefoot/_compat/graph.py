@@ -1,0 +1,82 @@
+"""Reading the autograd graph, and the Python frames through which it is built and run."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from surefoot._compat import dispatch
+from surefoot._compat.probing import Feature
+
+CHECKPOINT_FILE = torch.utils.checkpoint.__file__
+
+
+def _probe() -> None:
+    dispatch.probe()
+    _ = engine_code(), nodes_made(), accumulating_leaf()
+    _ = torch._C._functions.AccumulateGrad._sequence_nr, Tensor._post_accumulate_grad_hooks  # type: ignore[attr-defined, misc]
+
+
+TRACING = Feature(_probe, without="Faults are found but cannot be diagnosed.")
+
+
+def engine_code() -> CodeType:
+    """Return the code of the frame below which a backward pass runs."""
+    return inspect.unwrap(torch.autograd.graph._engine_run_backward).__code__
+
+
+def nodes_made() -> int:
+    """Return how many graph nodes this thread has made. A node is made before its operation runs."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node() -> Any:
+    """Return the node whose derivative is being computed, or None outside a backward pass."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Any) -> int:
+    """Return the count of nodes that had been made before this one's operation."""
+    # An in-place write to a view is wrapped in a second node after it has run.
+    return node._sequence_nr() - (node_name(node) == "CopySlices")
+
+
+def node_name(node: Any) -> str:
+    """Return a node's name, such as "SqrtBackward0"."""
+    return node.name().rpartition("::")[2]
+
+
+def accumulating_leaf() -> Tensor | None:
+    """Return the tensor into whose `.grad` the running operation writes, if it does."""
+    node = running_node()
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def leaves_of(root: Tensor) -> list[Tensor]:
+    """Return the tensors to which a backward pass from `root` would give a gradient."""
+    seen: set[Any] = {None}
+    pending = [root.grad_fn]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+@contextmanager
+def gradient_set_aside(leaf: Tensor) -> Iterator[None]:
+    """Give a leaf no gradient, and mute the hooks that would act on a new one, such as by updating it."""
+    gradient, hooks = leaf.grad, leaf._post_accumulate_grad_hooks or {}
+    muted = dict(hooks)
+    leaf.grad = None
+    hooks.clear()
+    try:
+        yield
+    finally:
+        leaf.grad = gradient
+        hooks.update(muted)

@@ -1,0 +1,1 @@
+"""Collectives, and what the data-parallel engines keep out of sight."""

@@ -1,0 +1,103 @@
+"""The kinds of parallelism that a model uses, and what the guard needs of them."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surefoot._compat.comm_hooks import CommHooks
+from surefoot._compat.data_parallel import FSDP2, DDPState, pipeline_stage_modules
+from surefoot._compat.deepspeed import ZeRO, is_engine, unsupported_part
+from surefoot._compat.fsdp1 import FSDP1
+from surefoot._compat.sharding import Sharding
+
+SUPPORTED = "one device, DDP, FSDP1, FSDP2 and DeepSpeed's ZeRO 1, 2 and 3"
+
+# By the module that a class comes from, so that none of these has to be imported.
+_UNSUPPORTED = {
+    "megatron": "Megatron",
+    "accelerate.utils.megatron_lm": "Megatron",
+    "colossalai": "Colossal-AI",
+    "fairscale": "FairScale",
+    "torch_xla": "XLA",
+    "torch.distributed.pipelining": "pipeline parallelism",
+    "torch.distributed.optim": "an optimizer from torch.distributed.optim, such as ZeroRedundancyOptimizer",
+}
+
+
+def unsupported_set_up(parts: Iterable[object]) -> str | None:
+    """Name the kind of parallelism that one of these modules or optimizers belongs to, if it is unsupported."""
+    parts = list(parts)
+    if name := next(filter(None, map(unsupported_part, filter(is_engine, parts))), None):
+        return name
+    for kind in {base for part in parts for base in type(part).__mro__}:
+        for package, name in _UNSUPPORTED.items():
+            if f"{kind.__module__}.".startswith(f"{package}."):
+                return name
+    return None if set(map(id, parts)).isdisjoint(map(id, pipeline_stage_modules())) else "pipeline parallelism"
+
+
+class DataParallel:
+    """The DDP wrappers in a model and how it is sharded. It may have neither."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+        self._states = [*map(DDPState, self._wrappers)]
+        self._comm_hooks = [*map(CommHooks, self._wrappers)]
+        self.sharding = _sharding_of(model)
+
+    @property
+    def process_group(self) -> Any:
+        """DDP's process group, or None for the default one."""
+        return self._wrappers[0].process_group if self._wrappers else None
+
+    @property
+    def sharded(self) -> bool:
+        """Whether a forward pass has collectives, so that every rank must run it equally far and equally often."""
+        return self.sharding.gathers
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._wrappers) or self.sharding.hides_gradients
+
+    @property
+    def joined(self) -> bool:
+        """Whether DDP's `Join` is in force, under which a rank that has finished would miss the guard's collective."""
+        return any(state.joined for state in self._states)
+
+    def drop_unreduced_gradients(self) -> None:
+        """Clear what `zero_grad` cannot reach."""
+        self.sharding.drop_gradients()
+        for hooks in self._comm_hooks:
+            hooks.reset()
+
+    def forget_first_step(self) -> None:
+        """Undo DDP's plan to rearrange its buckets after a first step, since their order affects rounding."""
+        for state in self._states:
+            state.forget_first_step()
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Keep DDP from communicating, so that a replay shows each rank's own values and waits for no other."""
+        before = [(w.require_backward_grad_sync, w.require_forward_param_sync) for w in self._wrappers]
+        for wrapper in self._wrappers:
+            wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
+        try:
+            with self.sharding.isolated():
+                yield
+        finally:
+            for wrapper, flags in zip(self._wrappers, before, strict=True):
+                wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = flags
+
+
+def _sharding_of(model: nn.Module) -> Sharding:
+    if is_engine(model):
+        return ZeRO(model)
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for name, kind in (("FSDPModule", FSDP2), ("FullyShardedDataParallel", FSDP1)):
+        if modules := [module for module in model.modules() if isinstance(module, getattr(fsdp, name, ()))]:
+            return kind(modules)
+    return Sharding()

@@ -1,0 +1,66 @@
+"""The two collectives that keep ranks in agreement. In a single process they cost nothing."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from surefoot._tensors.scan import DeferredScalar, read, stack, unstack
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """The processes that train one model together: those of `group`, or else all that there are."""
+
+    def __init__(self, group: Any, device: torch.device) -> None:
+        running = dist.is_available() and dist.is_initialized()
+        self.group = group
+        self.size: int = dist.get_world_size(group) if running else 1
+        #: This process's rank in the whole job, which is the number that its logs carry.
+        self.rank: int = dist.get_rank() if running else 0
+        self.members: list[int] = [self.rank]
+        self._device = device
+        if self.size > 1:
+            self.members = dist.get_process_group_ranks(group or dist.group.WORLD)
+            self._device = collective_device(dist.get_backend_config(group), device)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this rank does what only one should."""
+        return self.rank == self.members[0]
+
+    def mean(self, slots: Mapping[str, DeferredScalar] | Sequence[DeferredScalar]) -> Any:
+        """Return the mean of each slot over the ranks, with one collective and one sync. See `scan.read`.
+
+        Every rank must pass the same names, and vectors of the same lengths. A sum carries NaN and infinity to
+        every rank, where a maximum can lose a NaN.
+        """
+        if self.size == 1:
+            return read(slots)
+        if isinstance(slots, Mapping):
+            names = sorted(slots)
+            return dict(zip(names, self.mean([slots[name] for name in names]), strict=True))
+        stacked = stack(slots, self._device)
+        dist.all_reduce(stacked, group=self.group)
+        return unstack([total / self.size for total in stacked.tolist()], slots)
+
+    def gather(self, value: T) -> dict[int, T]:
+        """Return every rank's value, by rank. Slow, so kept for steps where something is wrong."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            # NCCL sends objects from the current device, which is GPU 0 on every rank unless the script set it.
+            select = getattr(torch.get_device_module(self._device), "device", None)
+            with select(self._device) if select else nullcontext():
+                dist.all_gather_object(values, value, group=self.group)
+        return dict(zip(self.members, values, strict=True))
+
+
+def collective_device(backends: str, device: torch.device) -> torch.device:
+    """Return the model's device, unless a group with these backends ("cpu:gloo,cuda:nccl") cannot send from it."""
+    kinds = [backend.partition(":")[0] for backend in backends.split(",")]
+    if device.type in kinds:
+        return device
+    return torch.device("cpu" if "cpu" in kinds else kinds[0])  # the parameters are offloaded

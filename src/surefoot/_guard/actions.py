@@ -1,0 +1,241 @@
+"""Responds to a finding: has it explained, asks the policy, carries out the decision, and records an incident."""
+
+from typing import Any
+
+from torch import nn
+
+from surefoot._causes import Investigator
+from surefoot._detect import Event
+from surefoot._errors import TrainingDiverged
+from surefoot._guard.diagnoser import Diagnoser, logged_failure, micro_batch_of
+from surefoot._guard.policy import MAX_WAITING_STEPS, Decision, Possible, SkipCounter, decide
+from surefoot._guard.state import GuardState
+from surefoot._incidents import Incident, StepCapture
+from surefoot._monitors import evaluation
+from surefoot._options import Options
+from surefoot._recording import Recording
+from surefoot._recovery import RollbackPlan, RollbackReason
+from surefoot._state.components import TrainingComponents
+from surefoot._step import Finding, MicroBatch, Phase, StepState
+
+_WAITING_STEPS_PER_REPLAY = 20
+_HEADLINES = {"skip": "Step {} skipped", "stop": "Training stopped at step {}", "rollback": "Step {} rolled back"}
+
+
+class ActionRunner:
+    """All ranks call each method together."""
+
+    def __init__(self, components: TrainingComponents, options: Options, state: GuardState) -> None:
+        self._components, self._options, self._state = components, options, state
+        self.diagnoser = Diagnoser(components, options)
+        self.investigator = Investigator(components, self.diagnoser.replay if options.replays else None)
+        #: Whether any stretch of bad data is waited out, as where the user has set no limits.
+        self.waits_for_good_data = False
+        self._is_waiting = False
+        self._warned_of_evaluation = False
+        self._last_good: MicroBatch | None = None
+
+    def close(self) -> None:
+        self._last_good = None
+        self.diagnoser.rows.close()
+        self.investigator.close()
+        if self._state.recovery:
+            self._state.recovery.close()
+
+    def prepare_step(self) -> None:
+        """Catch up with a loaded state, and take a snapshot if one is due."""
+        state = self._state
+        if metrics := state.unseen:
+            state.unseen = None
+            self.count_update(StepState(metrics.step, Phase.IDLE, metrics=metrics))
+        if state.recovery and not (state.skips.in_a_row or state.stop or state.spike_has_just_landed):
+            if state.next_step == 0:
+                self._components.find_schedulers()
+            state.recovery.snapshot_if_due(state.next_step, state.state_dict)
+
+    def count_update(self, step: StepState) -> None:
+        """Take in a step whose update has landed, and respond if the loss has spiked or diverged."""
+        state, metrics = self._state, step.metrics
+        state.skips.in_a_row = 0
+        self._last_good = step.micro_batches[-1] if step.micro_batches else None
+        if metrics is None:  # another optimizer's turn, with another loss
+            return
+        state.lr_backoff.count_update()
+        state.log.history.append(metrics)
+        if metrics.loss is None or self._options.on_divergence == "ignore":
+            return
+        event = state.detector.update(metrics.step, metrics.loss, metrics.grad_norm)
+        finding = _finding_of(event) if event else None
+        if finding is None or finding.kind == "spike":
+            finding = self.investigator.failed_start() or (None if state.spike_has_just_landed else finding)
+        if finding and finding.kind == "divergence" and not (finding := self.investigator.investigate(step, finding)):
+            state.detector.accept_rise(metrics.loss)
+        if finding:
+            self.carry_out(step, *self.consider(step, finding))
+
+    def consider(self, step: StepState, finding: Finding) -> tuple[Finding, Decision]:
+        """Explain a finding and decide on it. The run is left unchanged."""
+        state, skips = self._state, self._state.skips
+
+        def plan_rollback(reason: RollbackReason, onset: int) -> RollbackPlan:
+            assert state.recovery
+            return state.recovery.plan(step.number, onset, reason, state.log.history, finding.root_cause)
+
+        if finding.kind == "fault":
+            skips = skips.with_fault(step.number)
+            # While bad data is waited out the weights do not change, so few of those steps are worth a replay.
+            is_routine = skips.in_a_row % _WAITING_STEPS_PER_REPLAY and skips.in_a_row <= MAX_WAITING_STEPS
+            if self._is_waiting and state.skips.in_a_row and is_routine and not (finding.damaged or finding.applied):
+                return finding, decide(
+                    finding, step.number, skips, self._options, Possible(plan_rollback, lambda: True)
+                )
+            finding = self.diagnoser.explain_fault(step, finding, in_a_row=skips.in_a_row)
+        elif finding.kind == "spike" and finding.harmful:
+            finding = self.diagnoser.explain_spike(step, finding, state.spikes[step.requested[-1]].usual_norm())
+        if finding.kind in ("fault", "spike") and finding.harmful:
+            finding = self.investigator.investigate(step, finding) or finding
+
+        possible = Possible(plan_rollback, lambda: self._can_wait_for_good_data(step, finding))
+        return finding, decide(finding, step.number, skips, self._options, possible)
+
+    def _can_wait_for_good_data(self, step: StepState, finding: Finding) -> bool:
+        # A loop that is watched by index goes over the same data again and again, as PPO does over a rollout.
+        batch = micro_batch_of(step, finding).batch
+        if not (self.waits_for_good_data or (batch and not batch.holds_data and self._options.default_limits)):
+            return False
+        return self.diagnoser.passes(self._last_good_replay())
+
+    def _last_good_replay(self) -> Recording | None:
+        return next(iter(self._last_good.replays()), None) if self._last_good else None
+
+    def can_rewind_rng(self, step: StepState, finding: Finding) -> bool:
+        return self.diagnoser.can_rewind_rng(step, finding, self._last_good_replay(), self._state.skips.in_a_row + 1)
+
+    def check_evaluation(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if not self._warned_of_evaluation and (harm := evaluation.nan_in(output)):
+            self.warn_of_evaluation(harm, evaluation.as_recording(module, args, kwargs))
+
+    def warn_of_evaluation(self, harm: str, replay: Recording) -> None:
+        """Warn once of a NaN under evaluation. No other rank is needed."""
+        if self._warned_of_evaluation:
+            return
+        self._warned_of_evaluation = True
+        components, number = self._components, self._state.next_step
+        recording, diagnosis = self.diagnoser.explain_error([replay])
+        incident = Incident(
+            step=number,
+            kind="warning",
+            action="warn",
+            message=f"In an evaluation before step {number}, {harm}. Metrics that include this batch are NaN, and "
+            "cannot pick the best checkpoint. This is said only once.",
+            ranks=[components.ranks.rank],
+            diagnosis=diagnosis,
+        )
+        capture = StepCapture(recording.inputs, recording.rng_state, components.model) if recording else None
+        self._state.log.record(incident, capture)
+
+    def explain_error(self, step: StepState, error: Exception, recordings: list[Recording]) -> None:
+        """Attach a diagnosis to an error that a bad value has caused, and record it. No other rank is needed."""
+        if isinstance(error, TrainingDiverged) or hasattr(error, "surefoot_incident"):
+            return
+        last = step.micro_batches[-1] if step.batch else MicroBatch()
+        candidates = (last.replays()[:1] if last.loss_fn else []) + recordings
+        recording, diagnosis = self.diagnoser.explain_error(candidates)
+        if recording is None or diagnosis is None:
+            return
+        components, number = self._components, self._state.next_step
+        failed = StepState(number, Phase.IDLE, micro_batches=[MicroBatch(error=error, recordings={"error": recording})])
+        finding = Finding(kind="fault", harm=str(error), diagnosis=diagnosis, value="error")
+        finding = self.investigator.investigate_error(failed, finding)
+        incident = Incident(
+            step=number,
+            kind="fault",
+            action="stop",
+            message=f"Step {number} raised {type(error).__name__}, and it holds a bad value.",
+            ranks=[components.ranks.rank],
+            diagnosis=finding.diagnosis,
+            root_cause=finding.root_cause,
+            layers=self.investigator.layer_history(),
+        )
+        capture = StepCapture(recording.inputs, recording.rng_state, components.model, components.optimizers)
+        self._state.log.record(incident, capture)
+        vars(error).update(
+            surefoot_incident=incident, __notes__=[*getattr(error, "__notes__", ()), f"surefoot: {incident}"]
+        )
+
+    def carry_out(self, step: StepState, finding: Finding, decision: Decision) -> None:
+        """Roll back if that was decided, and record the incident. A stop is raised by `raise_if_stopped`."""
+        state, plan = self._state, decision.rollback
+        if finding.kind == "fault":
+            state.skips = state.skips.with_fault(step.number)
+            self._is_waiting = decision.waits
+            if decision.waits:  # a stretch that is waited out does not count against the steps after it
+                state.skips.recent.clear()
+        state.replays_used += finding.diagnosis is not None and finding.diagnosis.reproduced is not None
+        if step.rejection and step.metrics:
+            state.log.history.append(step.metrics)
+        sentences = [decision.reason]
+        if plan:
+            assert state.recovery
+            sentences.append(state.recovery.roll_back(plan))
+            state.skips, self._last_good = SkipCounter(), None
+            self.investigator.forget_normal_levels()
+        restored = plan.snapshot_step if plan else None
+        if restored is None:
+            sentences.append(_outcome(finding, decision))
+        harm = finding.harm
+        if self._components.ranks.size > 1 and finding.ranks:
+            harm = f"on {_name_ranks(finding.ranks)}, {harm}"
+        headline = f"{_HEADLINES.get(decision.action, 'Step {}').format(step.number)}: {harm}."
+        incident = Incident(
+            step=step.number,
+            kind=finding.kind,
+            action=decision.action,
+            message=" ".join(filter(None, [headline, *sentences, finding.ruled_out])),
+            ranks=list(finding.ranks),
+            diagnosis=finding.diagnosis,
+            root_cause=finding.root_cause,
+            layers=self.investigator.layer_history() if finding.harmful else None,
+            onset=plan.onset if plan else finding.onset,
+            restored_step=restored,
+        )
+        state.log.record(incident, self._capture(step, finding) if restored is None and finding.diagnosis else None)
+        if decision.action == "stop":
+            state.stop = TrainingDiverged(str(incident), incident)
+
+    def _capture(self, step: StepState, finding: Finding) -> StepCapture | None:
+        components, micro_batch = self._components, micro_batch_of(step, finding)
+        with logged_failure():
+            if (batch := micro_batch.batch) and batch.holds_data and batch.is_recoverable():
+                return StepCapture(batch.recover(), batch.rng_state, components.model, components.optimizers)
+            for recording in micro_batch.replays(finding.value):
+                return StepCapture(recording.inputs, recording.rng_state, components.model, components.optimizers)
+        return None
+
+
+def _finding_of(event: Event) -> Finding:
+    if event.kind == "divergence":
+        harm = f"the loss has diverged since step {event.onset}, from {event.baseline:.4g} to {event.loss:.4g}"
+        return Finding(kind="divergence", harm=harm, onset=event.onset)
+    harm = f"the loss spiked to {event.loss:.4g} from {event.baseline:.4g}"
+    return Finding(kind="spike", harm=harm, harmful=False, onset=event.onset)
+
+
+def _outcome(finding: Finding, decision: Decision) -> str:
+    if finding.damaged:
+        return "The state is damaged: resume from a checkpoint, and do not save this model."
+    if finding.applied:
+        return "An update of this step had been applied before that was known; its results are finite."
+    if finding.kind == "fault" or decision.action == "skip":
+        return "The model is unchanged."
+    if (finding.kind, decision.action) == ("spike", "warn"):
+        return 'The update was applied; on_spike="skip" would drop it.'
+    if (finding.kind, decision.action) == ("divergence", "warn"):
+        return 'Training goes on; on_divergence="rollback" would go back and try again.'
+    return ""
+
+
+def _name_ranks(ranks: tuple[int, ...]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    return f"ranks {', '.join(map(str, ranks))}" if len(ranks) <= 8 else f"{len(ranks)} ranks"

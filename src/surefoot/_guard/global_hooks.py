@@ -1,0 +1,179 @@
+"""Wraps the parts of torch that have no hooks: the backward pass, `GradScaler` and the schedulers.
+
+That is how a guard finds the loss, the scaler and the schedulers by itself. The wrappers are shared by all guards,
+and are removed when the last one has been closed or collected.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from surefoot._compat import clipping
+from surefoot._compat.backward_end import in_backward_pass
+from surefoot._guard.controller import StepController
+from surefoot._patching import wrap
+from surefoot._recording import recorder
+from surefoot._state.sandbox import is_sandboxed
+
+
+class Listener(Protocol):
+    controller: StepController
+    outer: dict[Optimizer, Optimizer]
+
+    def close(self) -> None: ...
+    def scaler_step(self, step: Callable[[], Any], scaler: GradScaler, optimizer: Optimizer) -> Any: ...
+    def holds(self, scheduler: LRScheduler) -> bool: ...
+
+
+class _Thread(threading.local):
+    #: The losses that a scaler has multiplied since the last backward pass, each with its result.
+    scaled: tuple[tuple[Tensor, Tensor], ...] = ()
+    #: Whether a wrapped call is running. One inside it, such as reentrant checkpointing's, is passed on.
+    is_busy = False
+
+
+_MAX_SCALED_LOSSES = 8
+_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
+_installed: list[Callable[[], None]] = []
+_thread = _Thread()
+
+
+def add(listener: Listener) -> Callable[[], object]:
+    """Hold a listener weakly, and return what removes it."""
+    _listeners.add(listener)
+    _thread.scaled = ()  # an earlier run may have scaled a loss and gone no further
+    if not _installed:
+        _installed.append(wrap(torch.autograd, "backward", torch.compiler.disable(_backward)))
+        if clipping.TOTAL_NORM:
+            _installed.append(wrap(*clipping.total_norm_function(), _total_norm))
+        for base, name, around in _METHODS:
+            # A subclass may override the method without calling its parent's.
+            owners = {kind for kind in _with_subclasses(base) if name in vars(kind)}
+            _installed.extend(wrap(kind, name, torch.compiler.disable(around)) for kind in owners)
+    return weakref.finalize(listener, _remove, weakref.ref(listener))
+
+
+def _remove(reference: "weakref.ref[Listener]") -> None:
+    if listener := reference():
+        _listeners.discard(listener)
+    while _installed and not list(_listeners):
+        _installed.pop()()
+
+
+def _with_subclasses(kind: Any) -> Iterator[type]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from _with_subclasses(subclass)
+
+
+def listener_of(optimizer: object) -> Listener | None:
+    """Return the hooks of the guard that has this optimizer, if one does."""
+    return next((listener for listener in list(_listeners) if any(optimizer is own for own in listener.outer)), None)
+
+
+def _outermost(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _thread.is_busy = True
+    try:
+        return call(*args, **kwargs)
+    finally:
+        _thread.is_busy = False
+
+
+def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
+    if _thread.is_busy or is_sandboxed() or in_backward_pass():
+        return backward(tensors, grad_tensors, *args, **kwargs)
+    with recorder.paused(), ExitStack() as stack:
+        root = tensors[0] if isinstance(tensors, (list, tuple)) and len(tensors) == 1 else tensors
+        root = root if isinstance(root, Tensor) else None
+        scaled, _thread.scaled = _thread.scaled, ()
+        loss = root if root is not None and grad_tensors is None and root.numel() == 1 else None
+        if scaled:
+            parts = [part for part, result in scaled if result is root] or [part for part, _ in scaled]
+            loss = parts[0] if len(parts) == 1 else torch.stack([part.detach().float().sum() for part in parts]).sum()
+        controllers = [each.controller for each in list(_listeners) if each.controller.thread == threading.get_ident()]
+        passes = [(each, each.backward_started(root, is_scaled=bool(scaled))) for each in controllers]
+        for _, measured in passes:
+            stack.callback(measured.close)
+        try:
+            _outermost(backward, tensors, grad_tensors, *args, **kwargs)
+            for controller, measured in passes:
+                controller.backward_ended(measured, loss)
+        except BaseException as error:
+            for controller, _ in passes:
+                controller.raised(error, recorder.capture(loss))
+            raise
+        return recorder.backward_ended()
+
+
+def _total_norm(
+    total_norm: Callable[..., Tensor], tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any
+) -> Tensor:
+    try:
+        norm = total_norm(tensors, norm_type, *args, **kwargs)
+    except RuntimeError as error:
+        # `error_if_nonfinite`, which is Fabric's default, must not end a run whose guard will skip the step.
+        if "non-finite" not in str(error) or not any(
+            each.controller.clipping_failed(error, tensors) for each in list(_listeners)
+        ):
+            raise
+        norm = total_norm(tensors, norm_type)
+    if norm_type == 2 and isinstance(tensors, list) and not (is_sandboxed() or torch.compiler.is_compiling()):
+        with recorder.paused():
+            for listener in list(_listeners):
+                listener.controller.gradients_normed(tensors, norm)
+    return norm
+
+
+def _scale(scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+    return note_scaled_loss(partial(scale, scaler), outputs) if scaler.is_enabled() else scale(scaler, outputs)
+
+
+def note_scaled_loss(scale: Callable[[Any], Any], outputs: Any) -> Any:
+    """Return `scale(outputs)`, and remember the loss behind it for the next backward pass."""
+    if _thread.is_busy or is_sandboxed():
+        return scale(outputs)
+    result = _outermost(scale, outputs)
+    if isinstance(outputs, Tensor) and outputs.numel() == 1 and outputs.requires_grad:
+        _thread.scaled = (*_thread.scaled[-_MAX_SCALED_LOSSES:], (outputs, result))
+    return result
+
+
+def _scaler_step(step: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    if not scaler.is_enabled() or not (listener := listener_of(optimizer)):
+        return step(scaler, optimizer, *args, **kwargs)
+    return listener.scaler_step(lambda: step(scaler, optimizer, *args, **kwargs), scaler, optimizer)
+
+
+def _scaler_update(update: Callable[..., None], scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+    with recorder.paused():
+        update(scaler, *args, **kwargs)
+        for listener in list(_listeners):
+            if listener.controller.components.scaler is scaler:
+                listener.controller.scaler_updated()
+
+
+def _scheduler_step(step: Callable[..., None], scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
+    # A scheduler's constructor steps it once.
+    if _thread.is_busy or getattr(scheduler, "last_epoch", -1) < 0:
+        return step(scheduler, *args, **kwargs)
+    listener = listener_of(getattr(scheduler, "optimizer", None))
+    if not (listener and listener.holds(scheduler)):
+        _outermost(step, scheduler, *args, **kwargs)
+    return None
+
+
+_METHODS: list[tuple[type, str, Callable[..., Any]]] = [
+    (GradScaler, "scale", _scale),
+    (GradScaler, "step", _scaler_step),
+    (GradScaler, "update", _scaler_update),
+    (LRScheduler, "step", _scheduler_step),
+]

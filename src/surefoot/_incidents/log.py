@@ -1,0 +1,137 @@
+"""Counts, keeps, saves and logs one run's incidents."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import nn
+
+from surefoot._data import BadSamples
+from surefoot._distributed.ranks import Ranks
+from surefoot._incidents.incident import Incident, StepCapture, from_json, repeat_key, to_json
+from surefoot._incidents.store import IncidentStore
+from surefoot._options import Options
+from surefoot._records import StepMetrics
+from surefoot._records.text import printable, row_counts, steps_counted_from
+
+logger = logging.getLogger("surefoot")
+
+_HISTORY_STEPS = 300
+_MAX_INCIDENTS = 1000
+# Most of an incident's size is its history, which the saved folder keeps in any case.
+_INCIDENTS_WITH_HISTORY = 20
+# A fault that begins on all of a thousand ranks is not worth a thousand folders.
+_MAX_SAVING_RANKS = 8
+_REPEATS_LOGGED = 10
+
+_LEVELS = {"record": logging.INFO, "stop": logging.ERROR}
+
+
+@dataclass
+class _Repeats:
+    first_step: int
+    count: int = 0
+    rows: Counter[int] = field(default_factory=Counter)
+    causes: set[str] = field(default_factory=set)
+
+
+class IncidentLog:
+    """A run's latest metrics, its incidents, the rows behind them, and how often each action was taken.
+
+    Every rank records the same incidents. Those on which one began save it, and the first of them logs it.
+    """
+
+    def __init__(self, options: Options, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._store = None
+        if options.directory is not None:
+            self._store = IncidentStore(
+                options.directory,
+                max_incidents=options.max_incidents,
+                max_bytes=options.max_incident_bytes,
+                save_batch=options.save_batch,
+                rank=ranks.rank,
+            )
+        self.history: deque[StepMetrics] = deque(maxlen=_HISTORY_STEPS)
+        self.incidents: list[Incident] = []
+        self.counts = dict.fromkeys(("steps", "faults", "skips", "rollbacks", "divergences", "spikes"), 0)
+        self.bad_samples = BadSamples()
+        #: What messages call step 0, so that they agree with a framework's own logs.
+        self.first_number = 0
+        self._repeats: dict[Hashable, _Repeats] = {}
+
+    def note_frozen(self, model: nn.Module) -> None:
+        """Have incidents leave out the frozen weights that stay as they are now."""
+        if self._store:
+            self._store.note_frozen(model)
+
+    def record(self, incident: Incident, capture: StepCapture | None = None) -> None:
+        """Add the history to the incident, and to its diagnosis how often each row has failed."""
+        incident.history = tuple(self.history)
+        incident.message = steps_counted_from(self.first_number, incident.message)
+        if cause := incident.root_cause:
+            incident.root_cause = replace(cause, evidence=steps_counted_from(self.first_number, cause.evidence))
+        for name in (f"{incident.kind}s", f"{incident.action}s"):
+            if name in self.counts:
+                self.counts[name] += 1
+        rows: list[int] = []
+        if incident.diagnosis and incident.kind != "warning":  # a warning spoils no step, and may be of other data
+            incident.diagnosis = self.bad_samples.count(incident.diagnosis)
+            rows = incident.diagnosis.dataset_indices or []
+        self._keep(incident)
+        speakers = incident.ranks[:_MAX_SAVING_RANKS] or self._ranks.members[:1]
+        if self._store and self._ranks.rank in speakers:
+            self._store.save(incident, capture)
+        text = self._text(incident, rows)
+        if self._ranks.rank == speakers[0]:
+            if self._store and incident.diagnosis and rows:
+                self._store.note_rows(incident.step, incident.diagnosis)
+            if text:
+                logger.log(_LEVELS.get(incident.action, logging.WARNING), "%s", text)
+
+    def _keep(self, incident: Incident) -> None:
+        self.incidents.append(incident)
+        if len(self.incidents) > _INCIDENTS_WITH_HISTORY:
+            older = self.incidents[-_INCIDENTS_WITH_HISTORY - 1]
+            older.history, older.layers = (), None
+        if len(self.incidents) > _MAX_INCIDENTS:
+            del self.incidents[_MAX_INCIDENTS // 2]  # the first and the latest tell the most
+
+    def _text(self, incident: Incident, rows: list[int]) -> str | None:
+        """Return all of an incident that tells something new, and less and less of its repeats."""
+        if (key := repeat_key(incident)) is None:
+            return str(incident)
+        repeats = self._repeats.setdefault(key, _Repeats(incident.step + self.first_number))
+        causes = {incident.root_cause.kind} if incident.root_cause else set()
+        has_new_row = any(row not in repeats.rows for row in rows) and repeats.count < _REPEATS_LOGGED
+        is_new = repeats.count == 0 or has_new_row or not causes <= repeats.causes
+        repeats.count += 1
+        repeats.rows.update(rows)
+        repeats.causes |= causes
+        if is_new:
+            return str(incident)
+        if repeats.count > _REPEATS_LOGGED and str(repeats.count).rstrip("0") not in ("1", "2", "5"):
+            return None
+        text = (
+            f"{incident.message}\n  The same {incident.kind} as at step {repeats.first_step}, {repeats.count:,} times"
+        )
+        text += f" so far: dataset {row_counts(repeats.rows)}." if repeats.rows else " so far."
+        if repeats.count == _REPEATS_LOGGED:
+            text += " From now on it is logged at 20, 50, 100 times, and so on."
+        return printable(text)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "counts": dict(self.counts),
+            "readings": [list(metrics) for metrics in self.history],
+            "incidents": [to_json(incident) for incident in self.incidents],
+            "bad_samples": self.bad_samples.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counts = dict(state["counts"])
+        self.history = deque((StepMetrics(*metrics) for metrics in state["readings"]), maxlen=_HISTORY_STEPS)
+        self.incidents[:] = map(from_json, state["incidents"])
+        self.bad_samples.load_state_dict(state.get("bad_samples", {}))  # version 1 has none

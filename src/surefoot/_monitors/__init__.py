@@ -1,0 +1,1 @@
+"""Monitors add named slots to the one sync of a step, and return frozen findings. They never change the run."""

@@ -1,0 +1,189 @@
+"""The check that every step gets. A sum is finite only if all its terms are, so sums are enough."""
+
+import math
+import numbers
+import sys
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surefoot._compat.attributes import loss_scale, tensor_versions
+from surefoot._monitors import update_risk
+from surefoot._monitors.update_risk import Risk
+from surefoot._records import StepMetrics
+from surefoot._state.components import TrainingComponents
+from surefoot._state.optimizer import parameters_of, state_tensors
+from surefoot._step import StepState
+from surefoot._tensors.layouts import PLAIN_TYPES, floating_values
+from surefoot._tensors.scan import DeferredScalar, add, deferred, square_sum
+from surefoot._tensors.trees import leaves
+
+Slots = dict[str, Any]
+
+# Optimizer state that only updates have written is scanned this often, for damage in memory.
+_FULL_SCAN_STEPS = 100
+# A bad weight nearly always shows in the loss. For the others, each step scans a share of the weights.
+_WEIGHTS_PER_STEP, _MAX_WEIGHT_SCAN_STEPS = 16, 8
+
+
+class StepStats(NamedTuple):
+    """What all ranks know after the sync."""
+
+    metrics: StepMetrics
+    #: Whether something may be non-finite. Large finite values look the same, so `locate` must settle it.
+    suspicious: bool
+    gradients_matter: bool
+    #: Whether a GradScaler is about to drop this update, and its scale.
+    overflow: bool
+    scale: float
+    risk: Risk
+
+
+class FiniteMonitor:
+    """Measures the losses, gradients, weights and buffers of a step without a sync."""
+
+    def __init__(self, components: TrainingComponents) -> None:
+        self._components = components
+        #: The versions of each optimizer's state after its last good update.
+        self._verified: dict[Optimizer, list[int]] = {}
+
+    def measure(self, step: StepState, optimizer: Optimizer | None, overflow: bool) -> Slots:
+        """Return the slots for the check before this optimizer's update or, given none, of the forward passes."""
+        losses: list[DeferredScalar] = []
+        observed: list[DeferredScalar] = []
+        others = [self._components.buffers.suspicion()]
+        for micro_batch in step.micro_batches:
+            if micro_batch.loss is not None:
+                losses.append(micro_batch.loss)
+            others += [math.nan] if micro_batch.error else micro_batch.flags
+            for name, value in micro_batch.observed:
+                (observed if name == "loss" else others).append(value)
+        unclipped, scaler = step.gradients, self._components.scaler
+        slots = {
+            "loss": add(losses),
+            "losses": len(losses),
+            "observed_loss": add(observed),
+            "observed_losses": len(observed),
+            "others": add(others),
+            "unclipped": 0.0 if unclipped is None else unclipped,
+            "has_unclipped": unclipped is not None,
+            # A fused optimizer is stepped whatever its scaler found, and is told the result.
+            "overflow": _scalar(getattr(optimizer, "found_inf", overflow)),
+            "scale": _scalar(loss_scale(scaler)) if scaler else 1.0,
+        }
+        return slots | self._measure_update(step.number, optimizer) if optimizer else slots
+
+    def _measure_update(self, number: int, optimizer: Optimizer) -> Slots:
+        components, parameters = self._components, parameters_of(optimizer)
+        # A scaler judges each optimizer's overflows by themselves. Otherwise one bad gradient drops every update.
+        judged = [] if components.zero else parameters if components.scaler else components.parameters()
+        # State that something else has written may be finite and still senseless, such as a negative variance.
+        verified = self._verified.get(optimizer) == _state_versions(optimizer)
+        understood = verified and update_risk.is_understood(optimizer, is_hooked=not components.zero)
+        half = update_risk.any_half(parameters)
+        weights: list[Tensor] = []
+        if not verified or number % _FULL_SCAN_STEPS == 0:
+            weights = [p for p in parameters if p.requires_grad] + state_tensors(optimizer)
+        elif understood:  # otherwise its results are scanned instead
+            stride = min(math.ceil(len(parameters) / _WEIGHTS_PER_STEP), _MAX_WEIGHT_SCAN_STEPS) or 1
+            weights = [_rows_in_use(p, p) for p in parameters[number % stride :: stride] if p.grad is not None]
+        rates = [_scalar(group.get("lr") or 0.0) for group in optimizer.param_groups]
+        return {
+            "gradient": square_sum([gradient for p in judged if (gradient := p.grad) is not None]),
+            "weights": square_sum(weights),
+            "lr": rates[0],
+            "all_lrs": add(rates),
+            "half": half,
+            "unsafe_hparams": update_risk.has_unsafe_hparams(optimizer, half=half),
+            "unknown_optimizer": not understood,
+        }
+
+    def judge(self, step: StepState, optimizer: Optimizer | None, slots: Slots, *, final: bool) -> StepStats:
+        """Read the slots, averaged over the ranks. `final` says that no update will come for these gradients."""
+        scaler, scale, overflow = self._components.scaler, slots["scale"], bool(slots["overflow"])
+        gradient, unclipped = slots.get("gradient", 0.0), slots["unclipped"]
+        total = slots["loss"] + slots["observed_loss"] + slots["others"] + slots.get("weights", 0.0)
+        gradients_matter = not (overflow and scaler) if optimizer else final and scaler is None
+        # A scaler has checked its scaled gradients itself, and their squares can overflow.
+        still_scaled = getattr(optimizer, "grad_scale", None) is not None
+        if gradients_matter:
+            total += (0.0 if still_scaled else gradient) + (0.0 if scaler else unclipped)
+        if still_scaled:
+            gradient = gradient / scale / scale if math.isfinite(gradient) else 0.0
+
+        # The losses of backward passes are already divided by the number of micro-batches; observed ones are not.
+        loss = slots["loss"] if slots["losses"] else None
+        if slots["observed_losses"]:
+            loss = slots["observed_loss"] / slots["observed_losses"]
+        if optimizer is None:
+            metrics, risk = StepMetrics(step.number, loss, None, None), Risk.NONE
+        else:
+            unclipped = math.inf if unclipped == sys.float_info.max else unclipped  # see `BackwardPass`
+            known = slots["has_unclipped"] and scale and (math.isfinite(unclipped) or not scaler)
+            norm = math.sqrt(unclipped) / scale if known else math.sqrt(gradient)
+            metrics = StepMetrics(step.number, loss, norm, slots["lr"])
+            risk = update_risk.assess(
+                understood=not slots["unknown_optimizer"],
+                unsafe_hparams=bool(slots["unsafe_hparams"]),
+                half=bool(slots["half"]),
+                lr=slots["all_lrs"],
+                gradient=gradient,
+                weights=slots["weights"],
+            )
+        return StepStats(metrics, not math.isfinite(total), gradients_matter, overflow, scale, risk)
+
+    def update_is_suspicious(self, optimizer: Optimizer) -> bool:
+        """Return whether an update may have left a non-finite value on some rank. Syncs, with a collective."""
+        self._verified.pop(optimizer, None)
+        updated = [
+            _rows_in_use(tensor, parameter)
+            for parameter in parameters_of(optimizer)
+            if parameter.requires_grad
+            for tensor in (parameter, *optimizer.state.get(parameter, {}).values())
+            if isinstance(tensor, Tensor)
+        ]
+        return not math.isfinite(self._components.ranks.mean({"updated": square_sum(updated)})["updated"])
+
+    def mark_state_verified(self, optimizer: Optimizer) -> None:
+        self._verified[optimizer] = _state_versions(optimizer)
+
+
+def as_scalar(name: str, value: Any) -> DeferredScalar:
+    """Return a scalar's value, a tensor's mean, or the sum of those in a container. Does not sync."""
+    if type(value) in PLAIN_TYPES and value.dim() == 0 and value.is_floating_point():
+        return deferred(value)
+    return add([_mean(name, leaf) for _, leaf in leaves(value) if leaf is not None])
+
+
+def _mean(name: str, leaf: Any) -> DeferredScalar:
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        leaf = torch.from_numpy(np.array(leaf, order="C"))
+    if isinstance(leaf, numbers.Real):
+        return float(leaf)
+    if not isinstance(leaf, Tensor):
+        raise TypeError(f"{name} must be a tensor, an array or a number, not {type(leaf).__name__}")
+    wide = [part if part.dtype is torch.float64 else part.float() for part in floating_values(leaf)]
+    return add([deferred((part / part.numel()).sum()) for part in wide])  # dividing first avoids an overflow
+
+
+def _scalar(value: Tensor | float) -> DeferredScalar:
+    return deferred(value) if isinstance(value, Tensor) else value
+
+
+def _state_versions(optimizer: Optimizer) -> list[int]:
+    try:  # this runs twice in every step, and asking each value for its type would triple its cost
+        return tensor_versions(list(chain.from_iterable(map(dict.values, optimizer.state.values()))))
+    except (AttributeError, TypeError):
+        return tensor_versions(state_tensors(optimizer))
+
+
+def _rows_in_use(tensor: Tensor, parameter: Tensor) -> Tensor:
+    """Narrow to the rows of a sparse gradient, since a whole embedding table takes longer to read than a step."""
+    gradient = parameter.grad
+    if gradient is None or not gradient.is_sparse or tensor.is_sparse or tensor.shape != parameter.shape:
+        return tensor
+    return tensor.detach()[gradient.coalesce().indices()[0]]

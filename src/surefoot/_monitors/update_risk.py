@@ -1,0 +1,66 @@
+"""Judges an update before it runs: sure to stay finite, to be checked afterwards, or worth a copy first."""
+
+import enum
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from surefoot._compat.attributes import step_hook_count
+
+# With norms and settings inside these bounds, no term of SGD or Adam comes near float32's largest value.
+_LARGEST_NORM = 1e12
+_LARGEST_SETTING = 1e3
+_SMALLEST_EPS = 1e-15
+# float16 overflows on the square of 256, and rounds anything below half its smallest value to zero.
+_LARGEST_HALF_NORM = 256.0
+_SMALLEST_HALF_EPS = 2.0**-24
+
+_GUARD_HOOKS = 2
+
+
+class Risk(enum.IntEnum):
+    #: Finite inputs give finite results, so a healthy step needs no second sync or collective.
+    NONE = 0
+    #: The results are scanned.
+    UNKNOWN = 1
+    #: The parameters and state are copied first, and the results are scanned.
+    HIGH = 2
+
+
+def is_understood(optimizer: Optimizer, *, is_hooked: bool) -> bool:
+    """Return whether the optimizer's arithmetic is known, with nothing but the guard hooked around it."""
+    kind = type(optimizer)
+    is_known = kind in (SGD, Adam, AdamW) or kind.__module__.startswith("deepspeed.ops.adam.")
+    return is_known and step_hook_count(optimizer) == _GUARD_HOOKS * is_hooked
+
+
+def has_unsafe_hparams(optimizer: Optimizer, *, half: bool) -> bool:
+    """Return whether a setting other than the learning rate could make the update non-finite."""
+    smallest_eps = _SMALLEST_HALF_EPS if half else _SMALLEST_EPS
+    for group in optimizer.param_groups:
+        eps, decay, momentum = group.get("eps"), group.get("weight_decay"), group.get("momentum")
+        if (
+            (_is_number(eps) and not eps >= smallest_eps)
+            or (_is_number(decay) and not abs(decay) <= _LARGEST_SETTING)
+            or not all(0 <= rate < 1 for rate in (momentum, *group.get("betas", ())) if _is_number(rate))
+        ):
+            return True
+    return False
+
+
+def assess(*, understood: bool, unsafe_hparams: bool, half: bool, lr: float, gradient: float, weights: float) -> Risk:
+    """Judge from the learning rate and the squared norms of the gradient and the weights. NaN is high risk."""
+    largest = _LARGEST_HALF_NORM if half else _LARGEST_NORM
+    if unsafe_hparams or not abs(lr) <= _LARGEST_SETTING or not gradient * max(lr * lr, 1) <= largest**2:
+        return Risk.HIGH
+    return Risk.NONE if understood and not half and weights <= _LARGEST_NORM**2 else Risk.UNKNOWN
+
+
+def any_half(parameters: list[Tensor]) -> bool:
+    return torch.float16 in {parameter.dtype for parameter in parameters}
+
+
+def _is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, (int, float))

@@ -1,0 +1,174 @@
+"""A recorded step, in the form that `diagnose` takes."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from surefoot._compat.interception import uncompiled
+from surefoot._recording.arguments import arrays_in, replace_arrays
+from surefoot._recording.attributes import changed_attributes
+from surefoot._recording.calls import Call, Value, ancestors, size_of
+from surefoot._recording.inputs import fit_to_batch, name_inputs, starting_values
+from surefoot._recording.replay import Replay
+from surefoot._state.rng import RNGState
+from surefoot._tensors.scan import has_nan, is_finite
+
+COMPILED = "compiled code is replayed eagerly"
+
+
+class Recording:
+    """A step that can be run again: restore `rng_state`, and call `loss_fn(model, inputs)`."""
+
+    _redraws = False
+
+    def __init__(self, inputs: Any, loss_fn: Callable[[nn.Module, Any], Tensor], rng_state: RNGState) -> None:
+        self.inputs, self.loss_fn, self.rng_state = inputs, loss_fn, rng_state
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The outermost modules that `loss_fn` is known to call, in or outside the model."""
+        return []
+
+    @property
+    def gap(self) -> str | None:
+        """A clause that says how a replay may differ from the step, or None if it has the same inputs."""
+        return None
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that the recording keeps alive."""
+        return sum(map(size_of, arrays_in(self.inputs)))
+
+    def uses(self, parameters: list[Tensor]) -> bool:
+        """Return whether the step may read one of these parameters outside its `modules`."""
+        return True
+
+    def redrawn(self, rng_state: RNGState) -> "Recording":
+        """Return the same step with its random numbers drawn from another RNG state."""
+        twin = copy.copy(self)
+        twin.rng_state, twin._redraws = rng_state, True
+        return twin
+
+
+class Batch(NamedTuple):
+    """A batch that the loop was handed, with `Value`s for its tensors, and the RNG state at that moment."""
+
+    values: Any
+    rng_state: RNGState
+
+
+class _Plan(NamedTuple):
+    calls: list[Call]
+    #: The contents of all that the calls start from.
+    given: dict[Value, Any]
+    #: The inputs' structure, with `Value`s for their tensors.
+    inputs: Any
+    batch: Batch | None
+
+
+class CapturedRecording(Recording):
+    """The calls that lead to `roots`. Nothing is worked out before it is asked for.
+
+    Without a `result`, the loss is the last value that is not finite, among those from which nothing was computed.
+    """
+
+    def __init__(self, roots: list[Call], result: Value | None, batch: Batch | None) -> None:
+        self._roots, self._result, self._batch = roots, result, batch
+
+    @cached_property
+    def _plan(self) -> _Plan:
+        if self._batch:
+            calls, given = self._start(set(arrays_in(self._batch.values)))
+            if (inputs := fit_to_batch(self._batch.values, calls, given)) is not None:
+                return _Plan(calls, given, inputs, self._batch)
+        calls, given = self._start(set())
+        return _Plan(calls, given, name_inputs(calls, given), None)
+
+    def _start(self, batch: set[Value]) -> tuple[list[Call], dict[Value, Any]]:
+        starts = starting_values(self._roots, batch)
+        calls = ancestors(self._roots, starts.__contains__)
+        read = dict.fromkeys(value for call in calls for value in call.reads)
+        return calls, {value: _contents(value) for value in read if value in starts or not value.call}
+
+    @cached_property
+    def inputs(self) -> Any:
+        _, given, inputs, batch = self._plan
+        originals = iter(arrays_in(batch.values if batch else inputs))
+
+        def contents(value: Value) -> Any:
+            array, was_numpy = given.get(value, value.kept), isinstance(next(originals).dtype, np.dtype)
+            return array.numpy() if was_numpy and isinstance(array, Tensor) and array.is_cpu else array
+
+        return replace_arrays(inputs, contents)
+
+    @cached_property
+    def rng_state(self) -> RNGState:  # type: ignore[override]
+        holders = (self._plan.batch, *self._plan.calls)
+        return next((each.rng_state for each in holders if each and each.rng_state), None) or RNGState.capture()
+
+    def loss_fn(self, model: nn.Module, inputs: Any) -> Tensor:
+        """Run the calls on the modules and parameters that they first ran on, as these are now."""
+        plan = self._plan
+        given = plan.given | dict(zip(arrays_in(plan.inputs), arrays_in(inputs), strict=True))
+        if isinstance(model, nn.Module):  # a method other than `forward` has read its module's buffers
+            buffers = {id(buffer): buffer for buffer in model.buffers()}
+            given |= {v: buffers[id(v.original())] for v in given if v.original and id(v.original()) in buffers}
+        replay = Replay(plan.calls, given, model, redraws=self._redraws)
+        if self._result:
+            loss = replay.value(self._result)
+        else:
+            last = replay.last_values() or [torch.zeros(())]
+            loss = next((t for t in reversed(last) if has_nan(t) or (t.numel() == 1 and not is_finite(t))), last[-1])
+            loss = loss.detach()
+        return loss if loss.numel() == 1 else loss.float().mean()
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return list({id(module): module for call in self._plan.calls for module in call.modules}.values())
+
+    def uses(self, parameters: list[Tensor]) -> bool:
+        used = [array for call in self._plan.calls for array in arrays_in((call.args, call.kwargs))]
+        return not set(map(id, parameters)).isdisjoint(map(id, used))
+
+    @property
+    def gap(self) -> str | None:
+        return next(self._gaps(), None)
+
+    def _gaps(self) -> Iterator[str]:
+        calls, given, _, _ = self._plan
+        if any(value.is_overwritten for value in given):
+            yield "an input that was too large to copy has been overwritten"
+        if any(value.requires_grad and not value.call for value in given):
+            yield "a tensor with a gradient was computed where the recording could not see it"
+        if any(call.follows_export for call in calls):
+            yield "a value left PyTorch during the step, through .item(), .tolist() or .numpy()"
+        yield from (call.gap for call in calls if call.gap)
+        values = (self._result, *(value for call in calls for value in call.reads))
+        if any(value and value.node and value.call and value.call.autocast for value in values):
+            yield "under autocast, a tensor left a module through a hook or an attribute"
+        if any(uncompiled(module) is not module for module in self.modules):
+            yield COMPILED
+        for module in self.modules:
+            yield from (f"{name} carries a tensor from one call to the next" for name in changed_attributes(module))
+
+    @property
+    def nbytes(self) -> int:
+        values = {value for call in ancestors(self._roots) for value in call.reads}
+        values.update(arrays_in(self._batch.values) if self._batch else ())
+        # A data set that is only selected from would be alive anyway.
+        wholes = {value.call.reads[0] for value in values if value.kept is not None and value.call and value.call.reads}
+        return sum(size_of(v.kept) for v in values if v.kept is not None and (v.is_copy or v not in wholes))
+
+
+def _contents(value: Value) -> Any:
+    """Return a starting value's contents. Those of a join are put together from its parts."""
+    if value.kept is not None or not value.call:
+        return value.kept.detach().requires_grad_() if value.requires_grad else value.kept
+    calls = ancestors([value.call], lambda part: part.kept is not None)
+    given = {part: part.kept for call in calls for part in call.reads if part.kept is not None}
+    return Replay(calls, given).value(value)

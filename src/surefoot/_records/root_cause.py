@@ -1,0 +1,37 @@
+"""Why a run went wrong, as opposed to where a bad value first appeared."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+RootCauseKind = Literal[
+    "bad_data",
+    "unsafe_op",
+    "learning_rate",
+    "growth",
+    "precision",
+    "optimizer_state",
+    "weights_changed",
+    "no_gradient",
+    "not_updated",
+    "stale_gradients",
+    "replicas_differ",
+    "nondeterministic",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RootCause:
+    """The cause of a fault, a loss spike, a divergence or a silent failure."""
+
+    kind: RootCauseKind
+    #: The modules or parameters where it starts, most likely first.
+    names: tuple[str, ...] = ()
+    evidence: str
+    fix: str
+    #: Whether an experiment on the recorded step showed it.
+    confirmed: bool = False
+    #: For the kind "learning_rate", a rate that should be safe for the first parameter group, if one is known.
+    suggested_lr: float | None = None
+
+    def __str__(self) -> str:
+        return f"Cause{' (confirmed)' * self.confirmed}: {self.evidence}\nFix: {self.fix}"

@@ -1,0 +1,172 @@
+"""Where snapshots are kept: in CPU memory, or on disk."""
+
+import logging
+import os
+import re
+import shutil
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from surefoot._options import Folder
+from surefoot._recovery import shard_files
+from surefoot._recovery.run_state import Snapshot, from_version_1
+from surefoot._state.components import TrainingComponents
+from surefoot._state.copies import copy_tree_with, tensors_of
+from surefoot._tensors.layouts import local, plain_parts
+from surefoot._tensors.trees import map_leaves
+
+logger = logging.getLogger("surefoot")
+
+_VERSION = 2
+_PINNING_DEVICES = ("cuda", "xpu")
+
+
+class SnapshotStore(Protocol):
+    """Snapshots by step. All ranks call each method together."""
+
+    def steps(self) -> list[int]: ...
+    def put(self, step: int, state: Snapshot, evict: list[int]) -> None: ...
+    def get(self, step: int) -> Snapshot: ...
+    def drop(self, steps: list[int]) -> None: ...
+
+
+class InMemorySnapshotStore:
+    """Reuses the memory of the snapshots that it evicts. For a GPU that memory is pinned, and Python does not wait.
+
+    The copies are queued on the current stream, so the step that follows cannot write to a tensor before it is read.
+    """
+
+    def __init__(self) -> None:
+        self._states: dict[int, Snapshot] = {}
+        #: The devices on which copies may still be queued.
+        self._copying: set[torch.device] = set()
+
+    def steps(self) -> list[int]:
+        return sorted(self._states)
+
+    def put(self, step: int, state: Snapshot, evict: list[int]) -> None:
+        free = self._take_memory(evict, wanted=set(map(_form, _strided_parts(state))))
+
+        def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+            if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+                return tensor.to("cpu", copy=True)
+            queued = tensor.device.type in _PINNING_DEVICES
+            if queued:
+                self._copying.add(tensor.device)
+            spare = free[_form(tensor)]
+            return (spare.pop() if spare else _allocate(tensor, pinned=queued)).copy_(tensor, non_blocking=queued)
+
+        with torch.inference_mode(False):
+            self._states[step] = copy_tree_with(copy_to_cpu, state)
+
+    def _take_memory(self, evict: list[int], wanted: set[object]) -> dict[object, list[torch.Tensor]]:
+        """Evict before anything is allocated, so that the budget holds at every moment."""
+        free = defaultdict(list)
+        for part in _strided_parts([self._states[step] for step in evict]):
+            if _form(part) in wanted:
+                free[_form(part)].append(part)
+        self.drop(evict)
+        return free
+
+    def get(self, step: int) -> Snapshot:
+        while self._copying:
+            torch.accelerator.synchronize(self._copying.pop())
+        return self._states[step]
+
+    def drop(self, steps: list[int]) -> None:
+        for step in steps:
+            self._states.pop(step, None)
+
+
+def _strided_parts(tree: Any) -> list[torch.Tensor]:
+    return [part for tensor in tensors_of(tree) for part in plain_parts(tensor) if part.layout is torch.strided]
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype
+
+
+def _allocate(like: torch.Tensor, *, pinned: bool) -> torch.Tensor:
+    with suppress(RuntimeError):  # the system limits how much memory can be pinned
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=pinned)
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+
+
+class DiskSnapshotStore:
+    """A file per rank and step, which appears whole or not at all. Sharded tensors go in a folder beside it."""
+
+    def __init__(self, directory: Folder, components: TrainingComponents) -> None:
+        self.directory = Path(directory).absolute()
+        self._components, self._ranks = components, components.ranks
+        self._suffix = f"-rank{self._ranks.rank}-of{self._ranks.size}.pt"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(rf"step-(\d+){self._suffix}", path.name) for path in self.directory.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def put(self, step: int, state: Snapshot, evict: list[int]) -> None:
+        """Write a snapshot, and only when every rank has, remove older ones. A failure costs a warning."""
+        failure = None
+        try:
+            self._write(step, state)
+        except Exception as error:
+            failure = str(error) or repr(error)
+        failures = [failure for failure in self._ranks.gather(failure).values() if failure]
+        if failures:
+            logger.warning("The snapshot of step %d could not be written to %s: %s", step, self.directory, failures[0])
+        self.drop([step] if failures else evict)
+
+    def _write(self, step: int, state: Snapshot) -> None:
+        state = shard_files.split_off(state, self._shards(step), self._ranks.group)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        partial = self.directory / f"partial{self._suffix}"  # one name, so what a kill leaves is overwritten
+        try:
+            with partial.open("wb") as file:
+                torch.save({"version": _VERSION, **map_leaves(_storable, state)}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            # A scheduler may keep objects that only running code could load. Better to learn that now.
+            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+                raise ValueError(f"the state holds {unsafe[0]}; allow it with torch.serialization.add_safe_globals")
+            partial.replace(self._file(step))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def get(self, step: int) -> Snapshot:
+        failure = None
+        try:
+            state = torch.load(self._file(step), map_location="cpu", weights_only=True)
+            if state["version"] not in (1, _VERSION):
+                failure = f"it has format version {state['version']}, and this surefoot reads up to {_VERSION}"
+        except Exception as error:
+            failure = str(error).partition("\n")[0] or repr(error)
+        if failures := [failure for failure in self._ranks.gather(failure).values() if failure]:
+            raise ValueError(f"{self._file(step)} cannot be read: {failures[0]}")
+        state = shard_files.fill_in(state, self._components.named_parameters(), self._shards(step), self._ranks.group)
+        return from_version_1(state, self._components) if state["version"] == 1 else state
+
+    def drop(self, steps: list[int]) -> None:
+        for step in steps:
+            try:
+                self._file(step).unlink(missing_ok=True)
+            except OSError as error:
+                logger.warning("An old snapshot could not be removed: %s", error)
+            if self._ranks.leads:
+                shutil.rmtree(self._shards(step), ignore_errors=True)
+
+    def _file(self, step: int) -> Path:
+        return self.directory / f"step-{step:09d}{self._suffix}"
+
+    def _shards(self, step: int) -> Path:
+        return self.directory / f"step-{step:09d}-shards"
+
+
+def _storable(leaf: Any) -> Any:
+    if isinstance(leaf, np.generic):  # as from a schedule that uses np.cos; `weights_only` refuses these
+        return leaf.item()
+    return local(leaf).detach() if isinstance(leaf, torch.Tensor) else leaf

@@ -1,0 +1,54 @@
+"""Keeps a batch as it arrived, so that it can be replayed and saved after the loop has popped from it or edited it."""
+
+import logging
+import numbers
+from typing import Any
+
+from torch import Tensor
+
+from surefoot._compat.attributes import tensor_versions
+from surefoot._state.rng import RNGState
+from surefoot._tensors.layouts import local
+from surefoot._tensors.trees import batch_tensors, copy_batch
+
+logger = logging.getLogger("surefoot")
+
+
+class KeptBatch:
+    """A copy of a batch's containers, with the RNG state at its arrival.
+
+    Its tensors are cloned only until the `previous` batch shows that the loop does not write to them.
+    """
+
+    def __init__(self, batch: Any, previous: "KeptBatch | None") -> None:
+        self.rng_state = RNGState.capture()
+        #: False for an index or a step number, with which the loop finds or draws its data by itself.
+        self.holds_data = not (batch is None or isinstance(batch, numbers.Integral))
+        self._loop_edits: bool = previous is not None and (previous._loop_edits or previous._is_edited())
+        self._is_cloned = previous is None or self._loop_edits
+        try:
+            self._tensors = batch_tensors(batch)
+            self._copy = copy_batch(batch) if self._is_cloned else copy_batch(batch, _same)
+        except Exception:
+            logger.debug("A batch could not be copied; a replay will use it as it is then.", exc_info=True)
+            self._copy, self._tensors = batch, []
+        self._versions = tensor_versions(self._tensors)
+
+    def _is_edited(self) -> bool:
+        return tensor_versions(self._tensors) != self._versions
+
+    def is_recoverable(self) -> bool:
+        return self._is_cloned or not self._is_edited()
+
+    def recover(self) -> Any:
+        """Return the batch as it arrived. It must not be edited."""
+        return self._copy
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that it keeps alive."""
+        return sum(local(tensor).element_size() * tensor.numel() for tensor in self._tensors)
+
+
+def _same(path: str, tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,0 +1,277 @@
+"""A copy of a model's buffers, from which a forward pass can be undone."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot._compat import foreach
+from surefoot._compat.attributes import tensor_versions
+from surefoot._compat.module_tables import buffer_table, child_table, is_persistent
+from surefoot._tensors.layouts import PLAIN_TYPES, REDUCIBLE, floating_values, local, plain_parts
+from surefoot._tensors.scan import DeferredScalar, add, deferred, has_nan, read, square_sum, which_finite
+from surefoot._tensors.trees import join
+
+# A buffer is first examined for being a mask once some steps have had the chance to change it, and again and again.
+_FIRST_MASK_TEST, _MASK_TEST_INTERVAL = 3, 100
+_SMALLEST_MASK = 1024
+
+
+class _SavedBuffer:
+    """One buffer of one module."""
+
+    def __init__(self, path: str, module: nn.Module, key: str) -> None:
+        self.path, self.module, self.key, self.name = path, module, key, join(path, key)
+        self.table = buffer_table(module)
+        #: The object that the module held when it was saved, and copies of its parts.
+        self.buffer: Tensor | None = None
+        self.copies: list[Tensor] = []
+        self.was_lazy = False
+        #: Whether the copies' square sum is not finite, as a mask's is not. None until that has been read.
+        self.overflows: bool | None = None
+        #: Whether it held NaN when it was first seen, so that it may.
+        self.began_with_nan: bool | None = None
+        self._layouts: list[object] = []
+        self._saves = 0
+        self._mask_version: object = None
+
+    def live(self) -> Tensor | None:
+        return self.table[self.key] if self.key in self.table else None  # noqa: SIM401
+
+    def is_untouched_mask(self) -> bool:
+        """Return whether the copy is known to be current. In other buffers, kernels and `.data` write unseen."""
+        return self._mask_version is not None and self._mask_version == _version(self.live())
+
+    def save(self, pending: dict[object, list[tuple[Tensor, Tensor]]]) -> None:
+        """Note the buffer, and add the copies that have to be made to `pending`, by device and dtype."""
+        self._saves += 1
+        test_for_mask = self._saves % _MASK_TEST_INTERVAL == _FIRST_MASK_TEST
+        if self.is_untouched_mask() and not test_for_mask:
+            return
+        buffer = self.buffer = self.live()
+        self.was_lazy = buffer is not None and nn.parameter.is_lazy(buffer)
+        parts = [] if buffer is None else plain_parts(buffer)
+        layouts: list[object] = [(part.shape, part.dtype, part.device, part.layout) for part in parts]
+        if layouts != self._layouts:
+            with torch.inference_mode(False):
+                self.copies = [part.detach().clone() for part in parts]
+            self._layouts, self.overflows = layouts, None
+        else:
+            for copy, part in zip(self.copies, parts, strict=True):
+                pending[part.device, part.dtype, part.layout].append((copy, part))
+        self._mask_version = _version(buffer) if test_for_mask and _is_large_mask(buffer) else None
+
+    def was_reshaped(self) -> bool:
+        live = self.live()
+        return [part.shape for part in ([] if live is None else plain_parts(live))] != [c.shape for c in self.copies]
+
+    def restore(self) -> None:
+        if self.was_lazy:
+            if hasattr(self.module, "reset_running_stats"):  # a lazy norm layer had no statistics to copy
+                self.module.reset_running_stats()  # type: ignore[operator]
+        elif self.buffer is None:
+            self.table[self.key] = None
+        elif self.copies:  # an offloaded buffer has none, and is left to the code that moves it
+            self.table[self.key] = self.buffer
+            for part, copy in zip(plain_parts(self.buffer), self.copies, strict=False):
+                overwrite(self.buffer if type(self.buffer) in PLAIN_TYPES else part, copy)
+
+
+class SavedBuffers:
+    """Copies a model's buffers and puts them back, also where one was replaced or resized.
+
+    Every buffer but a large mask is copied each time, because BatchNorm writes its statistics without marking them
+    changed. A cache that the model has rebuilt is not put back: see `_is_rebuilt_cache`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._saved: list[_SavedBuffer] = []
+        self._attributes: dict[str, dict[str, Any]] = {}
+        self._find_buffers()
+
+    def _find_buffers(self) -> None:
+        modules = dict(self._model.named_modules())
+        known = {(saved.path, id(saved.module), saved.key): saved for saved in self._saved}
+        self._saved = [
+            known.get((path, id(module), key)) or _SavedBuffer(path, module, key)
+            for path, module in modules.items()
+            for key, _ in buffer_table(module).items()
+        ]
+        paths = {path for saved in self._saved for path in _paths_to(saved.path)}
+        self._owners = {path: modules[path] for path in paths if not _is_torchs_own(modules[path])}
+        self._children = [table.values() for module in modules.values() if len(table := child_table(module))]
+        self._buffer_tables = [*map(buffer_table, modules.values())]
+        self._structure = self._read_structure()
+
+    def _read_structure(self) -> tuple[int, list[nn.Module | None]]:
+        """Return what changes when a module or a buffer is added."""
+        return sum(map(len, self._buffer_tables)), [*chain.from_iterable(self._children)]
+
+    def save(self) -> None:
+        """Copy the buffers as they are now, reusing the last copy's memory. Syncs only to test for a mask."""
+        if self._read_structure() != self._structure:
+            self._find_buffers()
+        if not self._saved:
+            return
+        self._attributes = {path: vars(module).copy() for path, module in self._owners.items()}
+        pending: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        with torch.no_grad():
+            for saved in self._saved:
+                saved.save(pending)
+            for pairs in pending.values():
+                foreach.copy([copy for copy, _ in pairs], [part for _, part in pairs])
+
+    def restore(self, *, nonfinite_only: bool = False) -> None:
+        """Put back the buffers that `save` saw."""
+        nonfinite = dict(self.newly_nonfinite())
+        for saved in self._saved:
+            if saved.name in nonfinite or not (nonfinite_only or self._stays(saved)):
+                saved.restore()
+
+    def _stays(self, saved: _SavedBuffer) -> bool:
+        live = saved.live()
+        return saved.is_untouched_mask() or (live is not None and self._is_rebuilt_cache(saved) and not has_nan(live))
+
+    def _is_rebuilt_cache(self, saved: _SavedBuffer) -> bool:
+        """Return whether the model may remember this buffer's change elsewhere, so that undoing it would break it.
+
+        A RoPE table or a mask is rebuilt for a longer input, and its length is kept in a plain attribute.
+        """
+        derived = not is_persistent(saved.module, saved.key)
+        if saved.was_reshaped():
+            return not saved.was_lazy and (derived or any(map(self._attribute_changed, _paths_to(saved.path))))
+        return self._attribute_changed(saved.path) and (derived or _is_infinite_mask(saved.live()))
+
+    def _attribute_changed(self, path: str) -> bool:
+        if path not in self._attributes:
+            return False
+        before = self._attributes[path]
+        now = {name: value for name, value in vars(self._owners[path]).items() if _is_size_or_flag(value)}
+        return any(
+            not _is_size_or_flag(before.get(name)) or before[name] != now[name] for name in now.keys() - {"training"}
+        )
+
+    def suspicion(self) -> DeferredScalar:
+        """Return a total that is finite if no buffer has become non-finite since `save`. Does not sync.
+
+        A buffer that always holds an infinity gets a closer look that stays on the device. Finding out which those
+        are syncs, once.
+        """
+        if unknown := [saved for saved in self._saved if saved.overflows is None]:
+            _classify(unknown)
+        usual: list[Tensor] = []
+        pairs: dict[torch.device, list[Tensor]] = defaultdict(list)
+        for saved in self._saved:
+            if (live := saved.live()) is None or saved.is_untouched_mask():
+                continue
+            if not saved.overflows:
+                usual.append(live)
+                continue
+            before = [values for copy in saved.copies for values in floating_values(copy)]
+            for pair in zip(before, floating_values(live), strict=False):
+                pairs[pair[1].device] += [values if values.dtype in REDUCIBLE else values.float() for values in pair]
+        return add([square_sum(usual), *map(_infinite_if_newly_nonfinite, pairs.values())])
+
+    def damaged(self) -> list[tuple[str, Tensor]]:
+        """Return the buffers that had gained a NaN before `save`. An infinity may have been set on purpose."""
+        copies = [(saved.name, copy) for saved in self._saved if saved.began_with_nan is False for copy in saved.copies]
+        return [(name, copy) for name, copy in _nonfinite(copies) if has_nan(copy)]
+
+    def newly_nonfinite(self) -> list[tuple[str, Tensor]]:
+        """Return the buffers that were finite when saved and no longer are, but for masks that have been built."""
+        found = []
+        for saved, live in _nonfinite([(saved, live) for saved in self._saved if (live := saved.live()) is not None]):
+            saved.overflows = None
+            is_new_mask = not has_nan(live) and (saved.was_reshaped() or _is_infinite_mask(live))
+            if saved.copies and not is_new_mask and all(which_finite(saved.copies)):
+                found.append((saved.name, live))
+        return found
+
+
+def restore_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Give buffers their values from an earlier step, by the names of `named_buffers`.
+
+    A cache that has been rebuilt in another size since then stays, because the model may remember that size.
+    """
+    for name, live in model.named_buffers():
+        if name not in saved or nn.parameter.is_lazy(live):
+            continue
+        path, _, key = name.rpartition(".")
+        module, values = model.get_submodule(path), local(live)
+        may_be_cache = not is_persistent(module, key) or values.numel() > saved[name].numel()
+        if values.shape == saved[name].shape or not may_be_cache or _is_torchs_own(module) or has_nan(live):
+            overwrite(live, saved[name])
+
+
+def overwrite(tensor: Tensor, saved: Tensor) -> None:
+    """Give a tensor, or this rank's shard of it, saved values, without autograd noticing."""
+    target = local(tensor)
+    if target.is_meta or saved.is_meta:
+        return
+    if type(target) not in PLAIN_TYPES and len(parts := plain_parts(target)) == len(plain_parts(saved)) > 1:
+        for part, source in zip(parts, plain_parts(saved), strict=True):
+            overwrite(part, source)
+    elif target.shape != saved.shape or target.layout is not torch.strided:
+        target.data = saved.to(target.device, copy=True)
+    elif 0 not in target.stride() or not torch.equal(target, saved.to(target.device)):  # expanded ones refuse writes
+        with torch.inference_mode(target.is_inference()):
+            target.data.copy_(saved)
+
+
+def _classify(unknown: list[_SavedBuffer]) -> None:
+    for saved, total in zip(unknown, read([square_sum(saved.copies) for saved in unknown]), strict=True):
+        if saved.began_with_nan is None and saved.copies:
+            saved.began_with_nan = math.isnan(total)
+        saved.overflows = math.isinf(total) or (math.isnan(total) and bool(saved.began_with_nan))
+
+
+def _nonfinite(pairs: list[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
+    return [pair for pair, finite in zip(pairs, which_finite(t for _, t in pairs), strict=True) if not finite]
+
+
+def _infinite_if_newly_nonfinite(pairs: list[Tensor]) -> DeferredScalar:
+    """Take buffers as they were and as they are, in turn, on one device."""
+    finite = foreach.norms(pairs, math.inf).isfinite()
+    return deferred(torch.where((finite[::2] & ~finite[1::2]).any(), math.inf, 0.0))
+
+
+def _is_simple(tensor: Any) -> bool:
+    usual = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
+    return usual and (tensor.dtype in REDUCIBLE or tensor.dtype in (torch.bool, torch.uint8, torch.int32, torch.int64))
+
+
+def _is_infinite_mask(tensor: Any) -> bool:
+    """Return whether a tensor is as an additive mask is: with -inf and 0, and without NaN or +inf. Syncs."""
+    return _is_simple(tensor) and bool(tensor.isneginf().any() & (tensor == 0).any() & (tensor < math.inf).all())
+
+
+def _is_large_mask(tensor: Any) -> bool:
+    """Return whether a large tensor has exactly two values, or is an additive mask. Syncs if it is large."""
+    if not _is_simple(tensor) or tensor.numel() < _SMALLEST_MASK or tensor.dim() < 2 or tensor.is_inference():
+        return False
+    low, high = tensor.amin(), tensor.amax()
+    return bool((low != high) & ((tensor == low) | (tensor == high)).all()) or _is_infinite_mask(tensor)
+
+
+def _version(tensor: Any) -> object:
+    return (id(tensor), tensor.data_ptr(), *tensor_versions([tensor])) if _is_simple(tensor) else None
+
+
+def _is_size_or_flag(value: object) -> bool:
+    return isinstance(value, int) or (isinstance(value, tuple) and all(isinstance(size, int) for size in value))
+
+
+def _is_torchs_own(module: nn.Module) -> bool:
+    """Return whether it is one of torch's layers or wrappers, which keep no caches. Containers may be given any."""
+    return type(module).__module__.startswith(("torch.nn.parallel", "torch.ao", "torch.nn.modules.batchnorm"))
+
+
+def _paths_to(path: str) -> list[str]:
+    """Return "", "a" and "a.b" for "a.b"."""
+    keys = path.split(".") if path else []
+    return [".".join(keys[:depth]) for depth in range(len(keys) + 1)]

@@ -1,0 +1,47 @@
+"""Runs under `torchrun -m surefoot run`, and so never imports surefoot."""
+
+import json
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.auto.programs import data, mlp, unit
+
+
+def train(model, optimizer, steps, bad=None):
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(unit(data(step == bad))).square().mean().backward()
+        optimizer.step()
+    return all(getattr(p, "to_local", p.detach)().isfinite().all() for p in model.parameters())
+
+
+model = mlp()
+optimizer = torch.optim.AdamW(model.parameters())
+model(data(False))  # before there are other ranks
+dist.init_process_group("gloo")
+rank, results = dist.get_rank(), {}
+if rank == 0:
+    probe = mlp()
+    of_probe = torch.optim.Adagrad(probe.parameters())
+    model(data(False))
+results["ddp"] = train(DistributedDataParallel(model), optimizer, 3, bad=0 if rank == 1 else None)
+if rank == 0:
+    train(probe, of_probe, 2)
+
+sharded = fully_shard(mlp())
+results["fsdp2"] = train(sharded, torch.optim.SGD(sharded.parameters()), 4, bad=0 if rank == 1 else None)
+
+uneven = DistributedDataParallel(mlp())
+of_uneven = torch.optim.RMSprop(uneven.parameters())
+train(uneven, of_uneven, 1)
+with Join([uneven]):
+    results["join"] = train(uneven, of_uneven, 1 + rank)
+
+Path(f"rank{rank}.json").write_text(json.dumps(results))
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,82 @@
+"""A checkpoint that is written during trouble never costs the last good one."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from transformers import TrainerCallback
+
+from surefoot import TrainingDiverged
+from tests.guard.rigs import make_batches
+from tests.integrations.entry_points import HuggingFaceRun, LightningRun, as_loader
+
+OPTIONS = {"replays": 0, "max_consecutive_skips": 2}
+
+
+def batches(pattern):
+    """Return a good batch for each "." and a bad one for each "x"."""
+    return make_batches(len(pattern), {index: "input" for index, kind in enumerate(pattern) if kind == "x"})
+
+
+class TestHuggingFace:
+    @staticmethod
+    def build(pattern, callbacks=(), limit=1):
+        saving = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": limit}
+        return HuggingFaceRun(guard=OPTIONS).build(batches(pattern), callbacks, **saving).trainer
+
+    def test_the_good_one_stays_until_the_trouble_is_over(self):
+        on_disk = []
+
+        class Listing(TrainerCallback):
+            def on_save(self, *args, **kwargs):
+                on_disk.append(sorted(int(name.split("-")[1]) for name in os.listdir("output")))
+
+        trainer = self.build("..xx.", [Listing()])
+        trainer.train()
+        assert on_disk == [[1], [2], [2, 3], [2, 4], [5]]
+        assert trainer.args.save_total_limit == 1
+
+    def test_a_stop_and_a_resumed_run_name_the_good_one(self, caplog):
+        good = os.path.abspath("output/checkpoint-1")
+        with pytest.raises(TrainingDiverged) as stop:
+            self.build(".xxx").train()
+        assert f"before the trouble is {good}." in str(stop.value)
+        with pytest.raises(TrainingDiverged):
+            self.build(".xxx").train(resume_from_checkpoint=True)
+        assert f"written during trouble. The last checkpoint from before the trouble is {good}." in caplog.text
+        caplog.clear()
+        self.build("..").train(good)
+        assert not caplog.text
+
+
+class TestLightning:
+    @staticmethod
+    def fit(pattern, resume=None, **saving):
+        saving = ModelCheckpoint("saved", filename="{step}", every_n_train_steps=1, **saving)
+        run = LightningRun(guard=OPTIONS).build([saving], enable_checkpointing=True)
+        run.trainer.fit(run.module, as_loader(batches(pattern)), ckpt_path=resume)
+
+    @staticmethod
+    def steps_on_disk():
+        return {file.name: torch.load(file)["global_step"] for file in Path("saved").iterdir()}
+
+    def test_good_ones_are_neither_deleted_nor_overwritten(self):
+        with pytest.raises(TrainingDiverged, match=r"before the trouble is .*last-before-trouble\.ckpt"):
+            self.fit("..xxx", save_last=True)
+        assert self.steps_on_disk() == {
+            "step=2.ckpt": 2,
+            "last-before-trouble.ckpt": 2,
+            "step=4.ckpt": 4,
+            "last.ckpt": 4,
+        }
+
+    def test_they_are_deleted_once_the_trouble_is_over(self):
+        self.fit(".xx.", save_last=True)
+        assert self.steps_on_disk() == {"step=4.ckpt": 4, "last.ckpt": 4}
+
+    def test_a_resumed_run_is_told_of_the_good_one(self, caplog):
+        self.fit(".x")
+        self.fit(".x.", resume="saved/step=2.ckpt")
+        assert f"The last checkpoint from before the trouble is {os.path.abspath('saved/step=1.ckpt')}." in caplog.text
