@@ -24,7 +24,7 @@ class Phase(enum.Enum):
     ACCUMULATING = enum.auto()
     #: An update has passed its check and is running.
     UPDATING = enum.auto()
-    #: An optimizer has stepped, or its GradScaler has dropped the update. Another may follow.
+    #: An optimizer has stepped or raised, or its GradScaler has dropped the update. Another may follow.
     APPLIED = enum.auto()
     #: No further update of this step goes ahead.
     REJECTED = enum.auto()

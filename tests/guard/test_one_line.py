@@ -5,6 +5,7 @@ import gc
 import math
 import sys
 import weakref
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -282,6 +283,42 @@ def test_ctrl_c_at_any_moment_leaves_a_clean_model(watched):
 
     for moment in range(train(None)):
         train(moment)
+
+
+@pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("kind", [optim.Adam, type("UsersAdam", (optim.Adam,), {})])
+def test_a_fault_is_diagnosed_after_an_update_whose_error_the_loop_caught(kind, scaled, watched):
+    def train(batches, guarded):
+        rig = make_rig(make_optimizer=kind, make_scheduler=None)
+        guard = guard_of(rig.model, rig.optimizer) if guarded else None
+        updates = iter(range(10))
+
+        def run_out_of_memory(*_):
+            if next(updates) == 2:
+                raise torch.OutOfMemoryError
+
+        rig.optimizer.register_step_pre_hook(run_out_of_memory)
+        scaler = torch.amp.GradScaler("cpu", init_scale=8.0, enabled=scaled)
+        for batch in guard.watch(batches) if guard and watched else batches:
+            rig.optimizer.zero_grad()
+            scaler.scale(loss_fn(rig.model, batch)).backward()
+            with suppress(torch.OutOfMemoryError):
+                scaler.step(rig.optimizer)
+            scaler.update()
+        return state_of(rig.model), guard
+
+    faults = {3: "forward"}
+    batches = make_batches(6, faults)
+    state, guard = train(batches, guarded=True)
+    guard.close()
+    (incident,) = guard.incidents
+    assert (incident.step, incident.diagnosis.lineno, incident.diagnosis.samples) == (
+        3,
+        line_of("forward culprit"),
+        [2],
+    )
+    assert state == train(without(batches, faults), guarded=False)[0]
 
 
 def test_a_guard_that_is_never_closed_keeps_nothing_alive():

@@ -352,6 +352,14 @@ class StepController:
         if not step.delimited or (step.rejection and step.rejection.damaged):
             self.state.raise_if_stopped()
 
+    def update_failed(self) -> None:
+        """The update has raised. It is over and is not counted, in case the loop catches the error and goes on."""
+        self.interrupted()
+        if self.step.phase is Phase.UPDATING:
+            self.step.phase, self._spike = Phase.APPLIED, None
+            if not self.step.delimited:
+                recorder.restart()
+
     def scaler_updated(self) -> None:
         if self.step.phase is Phase.REJECTED:
             self._backup.restore_scaler()

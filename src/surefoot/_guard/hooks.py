@@ -29,7 +29,7 @@ class _Rejected(BaseException):
 class Hooks:
     """One guard's hooks. Its optimizers keep it alive, and nothing global does.
 
-    torch's own optimizers do nothing when every gradient is None, so their step hooks are enough. Others may crash,
+    torch's own optimizers do nothing when every gradient is None, so step hooks can check them. Others may crash,
     move the weights or count the step, so their `step` is wrapped, and for a rejected update it is never called.
     """
 
@@ -67,6 +67,7 @@ class Hooks:
             else:
                 self._undo.enter_context(each.register_step_pre_hook(torch.compiler.disable(self._pre_hook)))
                 self._undo.enter_context(each.register_step_post_hook(torch.compiler.disable(self._post_hook)))
+                self._undo.callback(wrap(each, "step", self._report))  # no hook is called when a step raises
 
     def close(self) -> None:
         self._pause(False)
@@ -151,7 +152,7 @@ class Hooks:
             raise
 
     def _abort(self) -> None:
-        self.controller.interrupted()
+        self.controller.update_failed()
         self._pause(False)
 
     def _pause(self, paused: bool) -> None:
@@ -195,7 +196,7 @@ class Hooks:
             with ExitStack() as stack, recorder.paused():
                 if self._needs_wrapping(optimizer):  # Accelerate puts back the `step` that it first saw
                     stack.callback(self._wrap_step(optimizer))
-                result = step()
+                result = self._report(step)
         if self._updates[outer] == updates:
             self._updates[outer] += 1
             self._pause(True)
