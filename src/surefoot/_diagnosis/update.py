@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from surefoot._diagnosis.hint_rules import magnitude
 from surefoot._diagnosis.hints import dtype_limit, harm_clause, number
-from surefoot._records import Diagnosis, TensorSummary
+from surefoot._records import Diagnosis, Hint, TensorSummary
 from surefoot._records.diagnosis import Cause
 from surefoot._state.rng import RNGState
 from surefoot._tensors.layouts import dtype_name, local
@@ -112,41 +112,30 @@ def _explain(
     gradient: TensorSummary,
     harmed: dict[str, TensorSummary],
     stale: list[str],
-) -> tuple[str, Cause | None]:
+) -> tuple[Hint, Cause | None]:
     largest, eps, rate = magnitude(gradient), group.get("eps"), float(group.get("lr") or 0)
     if stale:
-        return (
-            f"The optimizer's {stale[0]} was not finite before this step.\nAn earlier step or a checkpoint "
-            "corrupted it. Fix: load an earlier state, or reset this parameter's state.",
-            "model",
-        )
+        seen = f"The optimizer's {stale[0]} was not finite before this step."
+        fix = "load an earlier state, or reset this parameter's state."
+        return Hint(seen, "An earlier step or a checkpoint corrupted it.", fix), "model"
     if not math.isfinite(rate):
-        return (
-            f"The learning rate is {number(rate)}.\nFix: check the learning rate schedule for a division by zero.",
-            "model",
-        )
+        seen = f"The learning rate is {number(rate)}."
+        return Hint(seen, fix="check the learning rate schedule for a division by zero."), "model"
     if key := next((key for key in harmed if key), None):
-        return (
-            f"The gradient is finite, but at up to {number(largest)} it makes {key} overflow "
-            f"{dtype_limit(dtype)}.\nFix: clip the gradients, and scale the inputs that make them so large.",
-            None,
-        )
+        seen = f"The gradient is finite, but at up to {number(largest)} it makes {key} overflow {dtype_limit(dtype)}."
+        return Hint(seen, fix="clip the gradients, and scale the inputs that make them so large."), None
     if isinstance(eps, (int, float)) and torch.tensor(eps, dtype=dtype) == 0:
-        problem = f"eps={eps:g} underflowed to 0 in {dtype_name(dtype)}" if eps else "eps is 0"
-        return (
+        problem, fix = "eps is 0", "set eps above zero."
+        if eps:
+            problem = f"eps={eps:g} underflowed to 0 in {dtype_name(dtype)}"
+            fix = "keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps to 1e-4."
+        seen = (
             f"{problem}, so the update divided by zero wherever the squared gradient is 0 too: in "
-            f"{harmed[''].bad:,} of {math.prod(harmed[''].shape):,} values.\n"
-            + (
-                "Fix: keep the weights in float32 and use torch.autocast, or use bfloat16, or set eps to 1e-4."
-                if eps
-                else "Fix: set eps above zero."
-            ),
-            "model",
+            f"{harmed[''].bad:,} of {math.prod(harmed[''].shape):,} values."
         )
+        return Hint(seen, fix=fix), "model"
     facts = f"The update had a learning rate of {number(rate)} and a finite gradient of up to {number(largest)}"
     if rate * largest > torch.finfo(dtype).max / 2:
-        return (
-            f"{facts}, and overflowed {dtype_limit(dtype)}.\nFix: lower the learning rate, or clip the gradients.",
-            None,
-        )
-    return f"{facts}.", None
+        seen = f"{facts}, and overflowed {dtype_limit(dtype)}."
+        return Hint(seen, fix="lower the learning rate, or clip the gradients."), None
+    return Hint(f"{facts}."), None
