@@ -1,6 +1,7 @@
 """Measures the values inside a replayed forward pass, by module."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,17 +21,11 @@ _ARITHMETIC = _PRODUCTS | {"baddbmm", "add", "sub", "mul", "div", "pow", "exp", 
 _POSITIONS = 256
 
 
-class Activations:
-    """The largest magnitudes of one forward pass, in the order in which the modules reached them."""
+class ForwardMeasurement(ABC):
+    """Follows one forward pass, and knows the module that runs each operation."""
 
     def __init__(self) -> None:
         self._running = [""]
-        self.outputs: dict[str, float] = {}
-        self.attention_logits: dict[str, float] = {}
-        #: The results of arithmetic in fp16.
-        self.fp16: dict[str, float] = {}
-        #: The operation, for each module in which fp16 arithmetic on finite values gave infinity.
-        self.overflows: dict[str, str] = {}
 
     @contextmanager
     def measuring(self, model: nn.Module) -> Iterator[None]:
@@ -47,26 +42,57 @@ class Activations:
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         self._running.pop()
+
+    def _handle(self, call: Call) -> Any:
+        result = call.run()
+        self._measure(self._running[-1], call, result)
+        return result
+
+    @abstractmethod
+    def _measure(self, module: str, call: Call, result: Any) -> None: ...
+
+
+class Activations(ForwardMeasurement):
+    """The largest outputs and attention logits, in the order in which the modules reached them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: dict[str, float] = {}
+        self.attention_logits: dict[str, float] = {}
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        super()._leave(name, module, args, output)
         for tensor in batch_tensors(output)[:1]:
             _keep_largest(self.outputs, name, _largest(tensor))
 
-    def _handle(self, call: Call) -> Any:
-        module, op = self._running[-1], call.op.name
-        result = call.run()
-        if op in _ARITHMETIC and isinstance(result, Tensor) and result.dtype is torch.float16:
-            largest = _largest(result, signed=op not in _PRODUCTS)
-            if largest < math.inf:
-                _keep_largest(self.fp16, module, largest)
-            elif all(tensor is result or _largest(tensor) < math.inf for tensor in call.inputs()):
-                self.overflows.setdefault(module, op)
-        elif op in ("_softmax", "_safe_softmax") and result.dim() > 2 and result.shape[-1] == result.shape[-2]:
+    def _measure(self, module: str, call: Call, result: Any) -> None:
+        op = call.op.name
+        if op in ("_softmax", "_safe_softmax") and result.dim() > 2 and result.shape[-1] == result.shape[-2]:
             _keep_largest(self.attention_logits, module, _largest(call.named["self"], signed=True))
         elif op.startswith("_scaled_dot_product"):
             query, key = (call.named[name][0, ..., :_POSITIONS, :].float() for name in ("query", "key"))
             if query.shape[:-2] == key.shape[:-2]:
                 scale = call.named.get("scale") or query.shape[-1] ** -0.5
                 _keep_largest(self.attention_logits, module, _largest(query @ key.mT, signed=True) * scale)
-        return result
+
+
+class Fp16Results(ForwardMeasurement):
+    """The results of arithmetic in fp16."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest: dict[str, float] = {}
+        #: The operation, for each module in which arithmetic on finite values gave infinity.
+        self.overflows: dict[str, str] = {}
+
+    def _measure(self, module: str, call: Call, result: Any) -> None:
+        op = call.op.name
+        if op in _ARITHMETIC and isinstance(result, Tensor) and result.dtype is torch.float16:
+            largest = _largest(result, signed=op not in _PRODUCTS)
+            if largest < math.inf:
+                _keep_largest(self.largest, module, largest)
+            elif all(tensor is result or _largest(tensor) < math.inf for tensor in call.inputs()):
+                self.overflows.setdefault(module, op)
 
 
 def _largest(tensor: Tensor, *, signed: bool = False) -> float:

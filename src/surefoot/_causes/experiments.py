@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from surefoot._causes.activations import Activations
+from surefoot._causes.activations import ForwardMeasurement
 from surefoot._compat.dispatch import Call, OpDispatchMode
 from surefoot._diagnosis import rejects_a_value
 from surefoot._gradients.upcast import UpcastMode
@@ -86,7 +86,7 @@ class Experiments:
         weights: Iterable[tuple[Tensor, Tensor]] = (),
         float32: bool = False,
         gradients_of: Sequence[Tensor] = (),
-        activations: Activations | None = None,
+        activations: ForwardMeasurement | None = None,
     ) -> Outcome | None:
         """Replay a batch, with each parameter in `weights` set to its value. Return None if that cannot be done."""
         if self.obstacle or not self._replaying or not batch or not (recording := batch.recording):
@@ -120,7 +120,7 @@ class Experiments:
                 return Outcome(math.nan)
         return None
 
-    def _modes(self, float32: bool, activations: Activations | None) -> Iterator[AbstractContextManager[Any]]:
+    def _modes(self, float32: bool, activations: ForwardMeasurement | None) -> Iterator[AbstractContextManager[Any]]:
         if float32:
             yield _WithoutAutocast()
             yield UpcastMode(torch.float32, {})

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from surefoot._causes.activations import Activations
+from surefoot._causes.activations import Fp16Results
 from surefoot._causes.experiments import Batch, Experiments
 from surefoot._causes.history import History
 from surefoot._causes.run_warnings import SilentFailure
@@ -30,20 +30,20 @@ class Fp16Audit:
         self.gap = _SHORTEST_GAP
 
     def run(self, batch: Batch) -> SilentFailure | None:
-        activations = Activations()
+        results = Fp16Results()
         self.gap = min(2 * self.gap, _LONGEST_GAP)
-        if self._experiments.run(batch, activations=activations) is None:
+        if self._experiments.run(batch, activations=results) is None:
             return None
-        is_new = not self._harmless.issuperset(activations.overflows)
-        self._harmless.update(activations.overflows)
+        is_new = not self._harmless.issuperset(results.overflows)
+        self._harmless.update(results.overflows)
         # A scaler keeps the gradients from underflowing.
-        if activations.fp16 and (is_new or not self._history.components.scaler):
-            failure = self._compare_with_float32(batch, activations)
+        if results.largest and (is_new or not self._history.components.scaler):
+            failure = self._compare_with_float32(batch, results)
             if failure:
                 return failure
-        return self._headroom(batch.step, activations.fp16)
+        return self._headroom(batch.step, results.largest)
 
-    def _compare_with_float32(self, batch: Batch, activations: Activations) -> SilentFailure | None:
+    def _compare_with_float32(self, batch: Batch, results: Fp16Results) -> SilentFailure | None:
         layers = self._history.layers
         named = {n: p for n, p in zip(layers.names, layers.parameters, strict=True) if p.requires_grad and p.dim() > 1}
         half, full = (
@@ -58,16 +58,16 @@ class Fp16Audit:
         # A gradient that is negligible beside the others may be lost without harm.
         lost = {name: pair for name, pair in lost.items() if pair[1] > 1e-3 * largest}
         loss_differs = abs(half.loss - full.loss) > 0.1 * abs(full.loss) + self._history.trend.noise
-        if not lost and not (loss_differs and activations.overflows):
+        if not lost and not (loss_differs and results.overflows):
             return None
         evidence = f"The loss is {half.loss:.4g}, and {full.loss:.4g} in float32."
         for name, (low, high) in list(lost.items())[:1]:
             evidence = f"The gradient norm of {name} is {low:.3g}, and {high:.3g} in float32."
-        for module, op in activations.overflows.items():
+        for module, op in results.overflows.items():
             place = f"{op} in {listed([module])}"
             cause = RootCause(
                 kind="precision",
-                names=tuple(filter(None, activations.overflows)),
+                names=tuple(filter(None, results.overflows)),
                 evidence=f"{place} passes {_LARGEST:.0f}, and later operations make that finite again. {evidence}",
                 fix=f"Compute {place} in float32, or use bf16.",
                 confirmed=True,
