@@ -2,19 +2,16 @@
 
 import enum
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from surefoot._recording import Recording
 from surefoot._records import Diagnosis, RootCause, StepMetrics
 from surefoot._state.batch import KeptBatch
+from surefoot._tensors.losses import LossFunction
 from surefoot._tensors.scan import DeferredScalar
-
-LossFunction = Callable[[Any, Any], Tensor]
 
 
 class Phase(enum.Enum):

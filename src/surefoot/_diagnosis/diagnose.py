@@ -16,10 +16,8 @@ from surefoot._diagnosis.trace import Trace
 from surefoot._records import Diagnosis, Hint
 from surefoot._state.optimizer import parameters_of
 from surefoot._state.sandbox import sandboxed
-from surefoot._tensors.losses import checked_loss, require_loss_fn
+from surefoot._tensors.losses import LossFunction, checked_loss, require_loss_fn
 from surefoot._tensors.trees import copy_batch, parse_batch
-
-LossFunction = Callable[[Any, Any], Tensor]
 
 NOT_REPRODUCED = (
     "The same step, from the same state, was healthy when it was repeated. Suspect the hardware, a nondeterministic "

@@ -21,13 +21,13 @@ from surefoot._gradients.comparison import Comparator
 from surefoot._gradients.dtypes import NativePass, widest_replica
 from surefoot._gradients.options import CheckOptions, MethodName, select
 from surefoot._gradients.progress import PassCounter
-from surefoot._gradients.replica import LossFn, Problem, Replica, replicate
+from surefoot._gradients.replica import Problem, Replica, replicate
 from surefoot._gradients.report import Culprit, GradientReport, TensorCheck, Verdict, render
 from surefoot._gradients.search import TensorResult, check_direction, check_entries
 from surefoot._gradients.tensor_checks import check_tensors
 from surefoot._state.sandbox import eager_stance
 from surefoot._tensors.layouts import dtype_name
-from surefoot._tensors.losses import require_loss_fn
+from surefoot._tensors.losses import LossFunction, require_loss_fn
 
 logger = logging.getLogger("surefoot")
 
@@ -42,7 +42,7 @@ _LOSS_FACTOR = -2
 def check_gradients(
     model: nn.Module,
     batch: Any,
-    loss_fn: LossFn,
+    loss_fn: LossFunction,
     *,
     method: MethodName = "directions",
     step_size: float | None = None,

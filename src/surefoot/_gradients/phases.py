@@ -11,8 +11,8 @@ from surefoot._compat.python import add_note
 from surefoot._errors import GradientCheckError
 from surefoot._gradients.check import check_gradients
 from surefoot._gradients.options import CheckOptions, as_names
-from surefoot._gradients.replica import LossFn
 from surefoot._gradients.report import GradientReport
+from surefoot._tensors.losses import LossFunction
 
 logger = logging.getLogger("surefoot")
 
@@ -36,7 +36,7 @@ class PhaseChecks(CheckOptions):
             raise ValueError(f"modes must be among {', '.join(map(repr, _MODES))}, not {unknown[0]!r}.")
         super().__post_init__()
 
-    def _check_batch(self, mode: str, model: nn.Module, batch: Any, loss_fn: LossFn) -> None:
+    def _check_batch(self, mode: str, model: nn.Module, batch: Any, loss_fn: LossFunction) -> None:
         """Check one batch, if the mode is a chosen one. A report that raises is kept too."""
         if mode not in self.modes:
             return

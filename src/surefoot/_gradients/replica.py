@@ -15,9 +15,8 @@ from surefoot._gradients.targets import Direction, Target
 from surefoot._gradients.upcast import UpcastMode, upcast_dtype
 from surefoot._state.rng import RNGState
 from surefoot._state.sandbox import gradients_enabled
+from surefoot._tensors.losses import LossFunction
 from surefoot._tensors.trees import children, copy_batch, copy_leaf, rebuild
-
-LossFn = Callable[[Any, Any], torch.Tensor]
 
 
 class Problem(NamedTuple):
@@ -25,7 +24,7 @@ class Problem(NamedTuple):
 
     model: nn.Module
     batch: Any
-    loss_fn: LossFn
+    loss_fn: LossFunction
     on_pass: Callable[[], None]
 
 

@@ -34,7 +34,8 @@ from surefoot._recording import Recording, recorder
 from surefoot._state.batch import KeptBatch
 from surefoot._state.components import TrainingComponents
 from surefoot._state.sandbox import is_sandboxed
-from surefoot._step import Finding, LossFunction, MicroBatch, Phase, StepState
+from surefoot._step import Finding, MicroBatch, Phase, StepState
+from surefoot._tensors.losses import LossFunction
 
 # A step ends after this many micro-batches, even if no optimizer has stepped.
 _MAX_MICRO_BATCHES = 1024

@@ -1,6 +1,11 @@
 """Tells a `loss_fn(model, batch)`, and its result, from what is mistaken for one."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor, nn
+
+LossFunction = Callable[[Any, Any], Tensor]
 
 
 def require_loss_fn(loss_fn: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from surefoot._guard import Guard, StepController, attach
 from surefoot._incidents import Incident
-from surefoot._step import LossFunction
+from surefoot._tensors.losses import LossFunction
 from surefoot.callbacks import State
 
 

@@ -15,7 +15,7 @@ from surefoot._errors import TrainingDiverged
 from surefoot._guard import Guard, StepController, attach
 from surefoot._incidents import Incident, from_json
 from surefoot._records.text import printable
-from surefoot._step import LossFunction
+from surefoot._tensors.losses import LossFunction
 
 logger = logging.getLogger("surefoot")
 

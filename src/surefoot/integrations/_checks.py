@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from surefoot._gradients import PhaseChecks
-from surefoot._gradients.replica import LossFn
-from surefoot._tensors.losses import require_loss_fn
+from surefoot._tensors.losses import LossFunction, require_loss_fn
 from surefoot._tensors.trees import map_leaves
 
 
@@ -16,7 +15,7 @@ class BatchChecks(PhaseChecks):
     """Keeps one batch of each phase until it has been checked."""
 
     #: `loss_fn(model, batch)`, in place of the loss that the framework trains on.
-    loss_fn: LossFn | None = field(default=None, kw_only=True)
+    loss_fn: LossFunction | None = field(default=None, kw_only=True)
     _batches: dict[str, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -28,5 +27,5 @@ class BatchChecks(PhaseChecks):
         if mode in self.modes:
             self._batches[mode] = map_leaves(lambda leaf: leaf, batch)  # the step may pop its labels
 
-    def _check_kept(self, mode: str, model: nn.Module, training_loss: LossFn) -> None:
+    def _check_kept(self, mode: str, model: nn.Module, training_loss: LossFunction) -> None:
         self._check_batch(mode, model, self._batches.pop(mode), self.loss_fn or training_loss)
