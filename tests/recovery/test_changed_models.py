@@ -142,3 +142,44 @@ def test_quantized_and_offloaded_frozen_weights_are_no_obstacle():
         guard.step(x, loss_fn)
     assert "The state from before step 0 is restored." in guard.incidents[-1].message
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_an_old_head_that_the_optimizer_still_holds_is_not_forced_into_the_new_one(outputs):
+    model = mlp(8)
+    optimizer = torch.optim.Adam(model.parameters())
+    guard = Guard(model, optimizer, on_fault="rollback", directory=None)
+
+    def train(batches):
+        for x in guard.watch(batches):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+    good = torch.randn(8, model[0].in_features)
+    train([good] * 20)
+    model[2] = nn.Linear(8, outputs)
+    optimizer.add_param_group({"params": model[2].parameters()})
+    at_the_change = model[2].weight.tolist()
+    train([good] * 5 + [good * math.nan] * 11)
+    assert guard.incidents[-1].restored_step == 20
+    assert model[2].weight.tolist() == at_the_change
+
+
+def test_a_layer_with_only_buffers_that_was_replaced_by_a_wider_one_is_said_not_to_fit():
+    model = nn.ModuleDict({"net": nn.Linear(4, 4), "norm": nn.BatchNorm1d(2, affine=False)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    guard = Guard(model, optimizer, on_fault="rollback", directory=None)
+
+    def train(batches):
+        for x in guard.watch(batches):
+            optimizer.zero_grad()
+            model["norm"](model["net"](x)[:, : model["norm"].num_features]).pow(4).mean().backward()
+            optimizer.step()
+
+    good = torch.randn(8, 4)
+    train([good] * 20)
+    model["norm"] = nn.BatchNorm1d(3, affine=False)
+    with pytest.raises(TrainingDiverged, match=r"norm\.running_mean belongs to a new layer of another shape"):
+        train([good] * 5 + [good * math.nan] * 11)
+    assert model["norm"].running_mean.shape == (3,)

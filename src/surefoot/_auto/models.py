@@ -8,14 +8,14 @@ from torch.optim import Optimizer
 
 from surefoot._compat.deepspeed import is_engine
 from surefoot._compat.heap import instances_of
-from surefoot._state.modules import modules_by_name
+from surefoot._state.modules import modules_by_name, parameters_in
 from surefoot._state.optimizer import updated_parameters
 
 
 def parameter_ids(module: nn.Module) -> set[int]:
     """A DeepSpeed engine's optimizer holds none of its parameters, so for an engine that optimizer's id is added."""
     with suppress(Exception):  # a module on the heap may be half built
-        return {*map(id, module.parameters()), *([id(module.basic_optimizer)] if is_engine(module) else [])}
+        return {*map(id, parameters_in(module)), *([id(module.basic_optimizer)] if is_engine(module) else [])}
     return set()
 
 

@@ -1,4 +1,4 @@
-"""The tables in which a module keeps its buffers and children. Reading them is ten times as fast as a walk."""
+"""The tables in which a module keeps its tensors and children. Reading them is ten times as fast as a walk."""
 
 from typing import Any
 
@@ -8,6 +8,11 @@ from torch import nn
 def buffer_table(module: nn.Module) -> Any:
     """Return the live table. A scripted module's has only `in`, `len`, `items`, `keys`, `values` and indexing."""
     return module._buffers
+
+
+def parameter_table(module: nn.Module) -> Any:
+    """Return the live table, in which a parameter may be None."""
+    return module._parameters
 
 
 def child_table(module: nn.Module) -> Any:

@@ -14,6 +14,7 @@ from surefoot._diagnosis.batch_dim import NO_SAMPLES, Guess, infer_layout
 from surefoot._diagnosis.sample_search import search_batch
 from surefoot._diagnosis.trace import Trace
 from surefoot._records import Diagnosis, Hint
+from surefoot._state.modules import parameters_in
 from surefoot._state.optimizer import parameters_of
 from surefoot._state.sandbox import sandboxed
 from surefoot._tensors.losses import LossFunction, checked_loss, require_loss_fn
@@ -110,7 +111,7 @@ def _check_arguments(model: object, loss_fn: object, optimizers: Sequence[object
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one or more torch optimizers, not {type(optimizer).__name__}.")
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    if any(map(nn.parameter.is_lazy, (*parameters_in(model), *model.buffers()))):
         raise ValueError("The model has lazy parameters, which a step would change. Run it once first.")
 
 
@@ -126,7 +127,7 @@ class _Step:
     def __post_init__(self) -> None:
         #: Whether the step has collectives, so that every rank must run it equally far and equally often.
         #: After a forward pass it cannot be told, since FSDP2 leaves the root module's parameters gathered.
-        self.is_sharded = any(map(is_sharded, self.model.parameters()))
+        self.is_sharded = any(map(is_sharded, parameters_in(self.model)))
 
     def run(self, batch: Any, guess: Guess) -> tuple[Diagnosis | None, bool]:
         """Return the diagnosis of one traced run, and whether it refuted the guessed layout."""

@@ -174,7 +174,7 @@ class InitialTaint:
             self._add_state(name, tensor, may_mask=True)
         embeddings = (each for each in module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
         tables = {id(p) for each in embeddings for name, p in each.named_parameters() if name == "weight"}
-        for name, parameter in module.named_parameters(prefix):
+        for name, parameter in nn.Module.named_parameters(module, prefix):
             self.add_parameter(name, parameter, is_table=id(parameter) in tables)
 
     def add_parameter(self, name: str, parameter: Tensor, *, is_table: bool = False) -> None:
@@ -247,7 +247,7 @@ def _nonfinite_rows(table: Tensor) -> tuple[int, ...]:
 
 
 def _other_state(model: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    yield from model.named_buffers(prefix)
+    yield from nn.Module.named_buffers(model, prefix)
     for path, module in model.named_modules(prefix=prefix):
         for name, value in vars(module).items():
             for tensor in value if isinstance(value, tuple) else [value]:  # an LSTM's state is a pair

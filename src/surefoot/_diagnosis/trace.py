@@ -24,7 +24,7 @@ from surefoot._diagnosis.tracker import Tracker
 from surefoot._diagnosis.update import try_update
 from surefoot._records import Diagnosis, Hop
 from surefoot._records.diagnosis import Cause, Phase
-from surefoot._state.modules import without_fsdp
+from surefoot._state.modules import parameters_in, without_fsdp
 from surefoot._state.optimizer import parameters_of
 from surefoot._tensors.scan import is_finite
 from surefoot._tensors.summaries import summarize
@@ -148,7 +148,7 @@ class Trace:
         axes = SampleAxes(layout.size, alternative.size if alternative and is_close else None)
         self._tracker = Tracker(self._model, axes)
         self._divides_all = layout.divides_all(batch)
-        initial, in_model = self._tracker.initial, set(map(id, self._model.parameters()))
+        initial, in_model = self._tracker.initial, set(map(id, parameters_in(self._model)))
         for module in self._other_modules:
             initial.add_module(module, type(module).__name__)
         for name, parameter in self._parameters.items():

@@ -33,6 +33,7 @@ from surefoot._options import Options
 from surefoot._recording import Recording, recorder
 from surefoot._state.batch import KeptBatch
 from surefoot._state.components import TrainingComponents
+from surefoot._state.modules import parameters_in
 from surefoot._state.sandbox import is_sandboxed
 from surefoot._step import Finding, MicroBatch, Phase, StepState
 from surefoot._tensors.losses import LossFunction
@@ -556,7 +557,7 @@ class StepController:
     # What a step keeps.
 
     def _withhold(self, error: Exception) -> None:
-        parameters = set(map(id, [*self.components.parameters(), *self.components.model.parameters()]))
+        parameters = set(map(id, [*self.components.parameters(), *parameters_in(self.components.model)]))
         self._withheld_errors.close()
         self._withheld_errors.enter_context(raise_at_unguarded_update(error, parameters))
 

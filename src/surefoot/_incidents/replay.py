@@ -24,6 +24,7 @@ from surefoot._state.modules import (
     is_ordinary,
     modules_by_name,
     parameters_by_name,
+    parameters_in,
 )
 from surefoot._state.rng import RNGState
 from surefoot._state.sandbox import assignments_undone, attributes_kept, gradients_enabled
@@ -54,7 +55,7 @@ class _Setup:
 
 def frozen_checksums(model: nn.Module) -> dict[int, int]:
     """Return a checksum of each frozen parameter by its id, or none if they are small. Reads each once."""
-    frozen = [p for p in model.parameters() if not (p.requires_grad or p.is_meta or nn.parameter.is_lazy(p))]
+    frozen = [p for p in parameters_in(model) if not (p.requires_grad or p.is_meta or nn.parameter.is_lazy(p))]
     if sum(p.numel() * p.element_size() for p in frozen) <= _MAX_SAVED_FROZEN_BYTES:
         return {}
     return dict(zip(map(id, frozen), checksums(frozen), strict=True))
@@ -88,7 +89,7 @@ def weights_tree(model: nn.Module, left_out: dict[str, int]) -> dict[str, torch.
 
 def optimizers_tree(model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> list[dict[str, Any]] | None:
     """Return for each optimizer its class's name, and each of the model's parameters' learning rate and state."""
-    if not optimizers or not all(is_ordinary(p) for p in model.parameters() if p.requires_grad):
+    if not optimizers or not all(is_ordinary(p) for p in parameters_in(model) if p.requires_grad):
         return None
     names = {parameter: name for name, parameter in parameters_by_name(model).items()}
     return [
@@ -132,7 +133,7 @@ def replay(
             "Pass one like it, as replay(model, loss_fn, optimizer=optimizer)."
         )
     _check_files(folder, step, needs_batch=batch is None)
-    device = next((p.device for p in model.parameters() if not p.is_cpu), torch.device("cpu"))
+    device = next((p.device for p in parameters_in(model) if not p.is_cpu), torch.device("cpu"))
     setup = _read(folder / SETUP, device, _Setup)
     _check_model(folder, setup.parameters, _outline(model))
     if batch is None:

@@ -4,7 +4,9 @@ Nothing else in this package touches the model or the optimizers. Only a restore
 """
 
 import uuid
+from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from surefoot._state.buffers import overwrite, restore_buffers
 from surefoot._state.checksums import checksums
 from surefoot._state.components import TrainingComponents
 from surefoot._state.copies import copied_bytes, restored, tensors_of
+from surefoot._state.modules import parameters_in
 from surefoot._state.rng import RNGState
 from surefoot._tensors.layouts import local, plain_parts
 from surefoot._tensors.scan import all_tensors_finite, has_nan
@@ -59,7 +62,7 @@ class RunState:
         return all(map(optimizers.state_tensors, self._components.optimizers))
 
     def has_lazy_parameters(self) -> bool:
-        return any(map(is_lazy, self._components.model.parameters()))
+        return any(map(is_lazy, parameters_in(self._components.model)))
 
     # Reading.
 
@@ -98,6 +101,7 @@ class RunState:
             "parameters": {name: p for name, p in parameters.items() if id(p) in trained},
             "frozen": {},
             "buffers": self._buffers(),
+            "buffer_owners": {name: self._owner(name) for name in self._buffers()},
             "optimizers": [optimizers.optimizer_state(optimizer, names) for optimizer in components.optimizers],
             "schedulers": [scheduler.state_dict() for scheduler in components.schedulers],
             "scheduler_ids": list(map(id, components.schedulers)),
@@ -133,7 +137,7 @@ class RunState:
     def mismatch(self, snapshot: Snapshot, *, same_schedulers: bool = False) -> str | None:
         """Say how the run differs from a snapshot, if that prevents restoring it."""
         components = self._components
-        if difference := next(self._parameter_differences(snapshot), None):
+        if difference := next(chain(self._parameter_differences(snapshot), self._replaced_layers(snapshot)), None):
             return difference
         counted = {"optimizers": components.optimizers}
         if len(snapshot["extra_state"]) > len(components.extra_state):
@@ -151,6 +155,10 @@ class RunState:
 
     def _parameter_differences(self, snapshot: Snapshot) -> Iterator[str]:
         names, saved, frozen = self._saved_names(snapshot), snapshot["parameters"], snapshot["frozen"]
+        # The parameters of a replaced layer may live on in the optimizer, and then two have the same saved name.
+        for name, count in Counter(names.values()).items():
+            if count > 1:
+                yield f"{name} has been replaced by a new parameter since"
         live = {names[id(parameter)]: parameter for parameter in self._parameters().values()}
         left_out = [name for name in live if name in frozen and name not in saved]
         for name in sorted((live.keys() | saved.keys() | frozen.keys()).difference(left_out)):
@@ -163,6 +171,16 @@ class RunState:
         for name, checksum in zip(left_out, checksums(live[name] for name in left_out), strict=True):
             if checksum != frozen[name]:
                 yield f"{name} was frozen, so it was not saved, and it has changed since"
+
+    def _replaced_layers(self, snapshot: Snapshot) -> Iterator[str]:
+        """A layer may resize its own buffer, which is undone. A new layer must not get the old one's."""
+        owners, saved = snapshot.get("buffer_owners", {}) if self._is_own(snapshot) else {}, snapshot["buffers"]
+        for name, buffer in self._buffers().items():
+            if name in owners and owners[name] != self._owner(name) and saved[name].shape != local(buffer).shape:
+                yield f"{name} belongs to a new layer of another shape"
+
+    def _owner(self, buffer_name: str) -> int:
+        return id(self._components.model.get_submodule(buffer_name.rpartition(".")[0]))
 
     def _saved_names(self, snapshot: Snapshot) -> dict[int, str]:
         """Return each live parameter's name in a snapshot, by its `id`. Pruning, for one, renames a parameter."""

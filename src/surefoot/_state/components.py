@@ -15,7 +15,7 @@ from surefoot._compat.heap import instances_of
 from surefoot._distributed.parallel import SUPPORTED, DataParallel, unsupported_set_up
 from surefoot._distributed.ranks import Ranks
 from surefoot._state.buffers import SavedBuffers
-from surefoot._state.modules import Models, as_module, without_fsdp
+from surefoot._state.modules import Models, as_module, parameters_in, without_fsdp
 from surefoot._state.optimizer import inner_optimizers, parameters_held_elsewhere, parameters_of
 
 # Their optimizers only pass calls on, and take no hooks.
@@ -144,9 +144,9 @@ class TrainingComponents:
         self.parallel.drop_unreduced_gradients()
 
     def _check_that_optimizers_train_the_model(self) -> None:
-        trainable = any(parameter.requires_grad for parameter in self.model.parameters())
+        trainable = any(parameter.requires_grad for parameter in parameters_in(self.model))
         over_bare_tensors = not (trainable and all(isinstance(p, nn.Parameter) for p in self.parameters()))
-        if not over_bare_tensors and set(map(id, self.model.parameters())).isdisjoint(map(id, self.parameters())):
+        if not over_bare_tensors and set(map(id, parameters_in(self.model))).isdisjoint(map(id, self.parameters())):
             raise ValueError(
                 "the optimizer holds none of the model's parameters. "
                 "Pass the model that it trains, and build the optimizer after wrapping or sharding the model."

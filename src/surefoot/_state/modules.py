@@ -1,11 +1,12 @@
 """A model's parts under the names they have without `torch.compile`, DDP and other wrappers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
-from surefoot._compat.module_tables import child_table, without_fabric
+from surefoot._compat.module_tables import buffer_table, child_table, parameter_table, without_fabric
 from surefoot._compat.sharding import is_sharded
 from surefoot._compat.subclasses import dispatches_itself
 from surefoot._tensors.trees import join
@@ -48,20 +49,26 @@ def modules_by_name(module: nn.Module, name: str = "") -> dict[str, nn.Module]:
 
 def parameters_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return the parameters. A tied one is under each of its names, as in a `state_dict`."""
-    return {
-        join(name, key): parameter
-        for name, module in modules_by_name(model).items()
-        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-    }
+    return _tensors_by_name(model, parameter_table)
 
 
 def buffers_by_name(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return the buffers, also those that a `state_dict` leaves out."""
+    return _tensors_by_name(model, buffer_table)
+
+
+def _tensors_by_name(model: nn.Module, table: Callable[[nn.Module], Any]) -> dict[str, torch.Tensor]:
     return {
-        join(name, key): buffer
+        join(name, key): tensor
         for name, module in modules_by_name(model).items()
-        for key, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        for key, tensor in table(module).items()
+        if tensor is not None
     }
+
+
+def parameters_in(model: nn.Module) -> list[torch.Tensor]:
+    """Return each parameter once. A model's own `parameters` may be overridden, to give groups or only some."""
+    return [parameter for _, parameter in nn.Module.named_parameters(model)]
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

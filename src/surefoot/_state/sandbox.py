@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from surefoot._compat.dispatch import Call, OpDispatchMode, dense_parts, is_dense, tensors_in
 from surefoot._compat.graph import TRACING, gradient_set_aside, leaves_of
+from surefoot._state.modules import parameters_in
 from surefoot._state.rng import RNGState
 
 
@@ -105,7 +106,7 @@ def attributes_kept(*owners: object) -> Iterator[None]:
 def assignments_undone(model: nn.Module) -> Iterator[None]:
     """Undo what the block assigns to a model's modules, and to its tensors' `data` and `requires_grad`."""
     with attributes_kept(*model.modules()), ExitStack() as undo:
-        for tensor in (*model.parameters(), *model.buffers()):
+        for tensor in (*parameters_in(model), *model.buffers()):
             if not nn.parameter.is_lazy(tensor) and is_dense(tensor):
                 undo.callback(_restore_data, tensor, tensor.data)
             if isinstance(tensor, nn.Parameter) and tensor.is_leaf:

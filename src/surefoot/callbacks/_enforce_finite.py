@@ -105,7 +105,7 @@ def _find(model: nn.Module, chosen: str | nn.Module) -> tuple[str, nn.Module]:
 
 
 def _gradients(module: nn.Module, name: str = "") -> dict[str, torch.Tensor]:
-    return {f"{path}.grad": p.grad for path, p in module.named_parameters(name) if p.grad is not None}
+    return {f"{path}.grad": p.grad for path, p in nn.Module.named_parameters(module, name) if p.grad is not None}
 
 
 def _check_gradient(state: State, path: str, gradient: torch.Tensor) -> None:
