@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import lightning
 import pytest
 import pytorch_lightning
@@ -89,3 +91,31 @@ def test_where_the_callback_refuses_the_optimizer_is_guarded_directly(auto):
     session = auto()
     assert weights_after(with_lightning, bad=2, takes_iterator=True).isfinite().all()
     assert "1 skipped" in str(session)
+
+
+def test_what_a_row_holds_reaches_only_the_terminal_and_the_incidents_folder(auto, caplog):
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            logged.append(str(logs))
+
+    logged, dataset = [], [{"x": torch.ones(2), "text": f"private note {row}"} for row in range(16)]
+    dataset[5]["x"] = torch.tensor([torch.nan, 7654.0])
+    forget_accelerate()
+    session = auto()
+    arguments = transformers.TrainingArguments(
+        "out", logging_steps=1, save_steps=1, report_to=[], use_cpu=True, disable_tqdm=True
+    )
+    trainer = transformers.Trainer(Model(2, 1), arguments, train_dataset=dataset, callbacks=[Logger()])
+    trainer.train()
+    trainer.save_state()
+    published = "".join([*logged, *(path.read_text() for path in Path("out").rglob("*.json"))])
+    assert "private note 5" in caplog.text
+    assert "private note 5" in str(surefoot.load_incidents("incidents")[0])
+    assert "3 skipped" in str(session)
+    assert "dataset row 5" in published
+    assert "private note" not in published
+    assert "7654.0" not in published

@@ -62,7 +62,7 @@ def test_no_room_even_for_the_record_loses_no_earlier_incident(caplog):
         store.save(lost, scene())
     assert lost.directory is None
     assert "Could not save the incident of step 2" in caplog.text
-    assert os.listdir("incidents") == ["step-000001"]
+    assert sorted(os.listdir("incidents")) == [".gitignore", "step-000001"]
     store.save(incident(3, action="stop"), scene())
     assert [saved.step for saved in assert_all_open("incidents")] == [3]
 
@@ -74,7 +74,7 @@ def test_a_full_disk_costs_warnings_and_leaves_earlier_incidents_whole(small_dis
     assert "No space left on device" in caplog.text
     incidents = assert_all_open(small_disk)
     assert files_of(incidents[0]) == {"incident", "setup", "batch", "weights"}
-    assert len(incidents) == len(os.listdir(small_disk)) < 40
+    assert len(incidents) == len(set(os.listdir(small_disk)) - {".gitignore"}) < 40
 
 
 def test_a_disk_that_turns_read_only_costs_a_warning(small_disk, caplog):

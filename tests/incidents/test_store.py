@@ -96,7 +96,7 @@ def test_making_room_spares_other_runs_and_other_files():
     store = IncidentStore("incidents", max_incidents=1)
     for step in range(1, 5):
         store.save(incident(step, action="stop"))
-    assert sorted(os.listdir("incidents")) == ["notes.txt", "step-000001", "step-000002", "step-000004"]
+    assert sorted(os.listdir("incidents")) == [".gitignore", "notes.txt", "step-000001", "step-000002", "step-000004"]
     assert load_incidents("incidents")[0].message == "another run"
 
 
@@ -138,7 +138,7 @@ def test_the_bounds_hold_after_every_save(max_incidents, max_bytes, events):
         store = IncidentStore(folder, max_incidents=max_incidents, max_bytes=max_bytes)
         for step, (kind, size) in enumerate(events):
             store.save(incident(step, kind), scene(torch.ones(size), nn.Linear(60, 60)))
-            assert 1 <= len(load_incidents(folder)) == len(os.listdir(folder)) <= max_incidents
+            assert 1 <= len(load_incidents(folder)) == len(set(os.listdir(folder)) - {".gitignore"}) <= max_incidents
             assert size_of(Path(folder)) <= max_bytes
 
 

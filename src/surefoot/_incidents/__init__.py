@@ -2,6 +2,7 @@
 
 from surefoot._incidents.incident import Incident, StepCapture, from_json, repeat_key, to_json
 from surefoot._incidents.loading import BadRows, load_bad_rows, load_incidents, load_readable, raise_together
+from surefoot._incidents.redaction import without_batch_values
 from surefoot._incidents.store import IncidentStore
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "raise_together",
     "repeat_key",
     "to_json",
+    "without_batch_values",
 ]

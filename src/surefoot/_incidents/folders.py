@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -19,14 +20,29 @@ OPTIMIZERS = "optimizers.safetensors"
 PARTIAL = ".partial-"
 #: Lies beside the folders, with a line for each step that dataset rows spoiled. Ranks above 0 add a suffix.
 BAD_ROWS = "bad-rows{}.jsonl"
+_GITIGNORE = ".gitignore"
+_OWN_NAMES = re.compile(r"step-\d+.*|bad-rows.*\.jsonl|\..*")
+
+
+def make_ignored(directory: Path) -> bool:
+    """Make a folder that git ignores, since incidents hold data. Return False if it has the user's files too."""
+    directory.mkdir(parents=True, exist_ok=True)
+    names = os.listdir(directory)
+    if _GITIGNORE in names and (rules := (directory / _GITIGNORE).read_bytes().strip()):
+        return rules == b"*"
+    if is_own := ".git" not in names and all(map(_OWN_NAMES.fullmatch, names)):
+        (directory / _GITIGNORE).write_bytes(b"*\n")
+    return is_own
 
 
 @contextmanager
 def draft_in(directory: Path) -> Iterator[Path]:
     """Yield a new hidden folder, and delete it afterwards unless it was published."""
-    draft = _hidden_name(directory)
-    draft.mkdir(parents=True)
+    draft, is_ignored = _hidden_name(directory), make_ignored(directory)
+    draft.mkdir()
     try:
+        if not is_ignored:
+            make_ignored(draft)
         yield draft
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from surefoot._incidents import folders
 from surefoot._incidents.folders import BAD_ROWS, BATCH, OPTIMIZERS, RECORD, SETUP, WEIGHTS
 from surefoot._incidents.incident import Incident, StepCapture, to_json
+from surefoot._incidents.redaction import without_batch_values
 from surefoot._records import Diagnosis
 
 if TYPE_CHECKING:
@@ -28,10 +29,6 @@ logger = logging.getLogger("surefoot")
 # In order of need, the share of the remaining room that each file may take. The large ones get half, so
 # that they never crowd out the batches of other incidents.
 _SHARES = {SETUP: 1.0, BATCH: 1.0, WEIGHTS: 0.5, OPTIMIZERS: 0.5}
-# Listed by name, so that a field added to Diagnosis is private until someone decides that it is not.
-_PLACES = ("phase", "op", "module", "filename", "lineno", "function", "source", "context", "library")
-_FINDINGS = ("path", "tensor", "samples", "harm", "cause", "reproduced", "spread")
-_POSITIONS = ("batch_size", "dataset_indices", "batch_number", "batch_indices")
 
 
 @dataclass(eq=False)
@@ -89,7 +86,7 @@ class IncidentStore:
         base = {row.index: row.base_index for row in diagnosis.rows}
         rows = [[index, base.get(index)] for index in diagnosis.dataset_indices or ()]
         with _warning_on_failure(f"note the bad rows of step {step} in {self._directory}"):
-            self._directory.mkdir(parents=True, exist_ok=True)
+            folders.make_ignored(self._directory)
             with (self._directory / BAD_ROWS.format(self._suffix)).open("a", encoding="utf-8") as file:
                 file.write(json.dumps({"step": step, "rows": rows}) + "\n")
 
@@ -115,7 +112,7 @@ class IncidentStore:
         self._entries.append(entry)
 
     def _record(self, incident: Incident) -> bytes:
-        data = to_json(incident if self._save_batch else _without_batch_values(incident))
+        data = to_json(incident if self._save_batch else without_batch_values(incident))
         del data["directory"]  # the folder can be moved
         # Readers sort by this, so it must rise even if the clock is coarse or is set back.
         self._saved_at = max(datetime.now(timezone.utc), self._saved_at + timedelta(microseconds=1))
@@ -190,22 +187,6 @@ def _by_worth(entries: Sequence[_Entry]) -> list[_Entry]:
 def _ends_first(entries: list[_Entry]) -> list[_Entry]:
     """The first, the newest, the second, and so on inwards."""
     return [entries[i // 2] if i % 2 == 0 else entries[-1 - i // 2] for i in range(len(entries))]
-
-
-def _without_batch_values(incident: Incident) -> Incident:
-    """Return a copy with no hint, which quotes operands, no preview of a row and no range for any tensor."""
-    if (cause := incident.root_cause) and cause.kind == "bad_data":  # its evidence may quote an outlier
-        evidence = "The data is bad. Its values are left out, because save_batch is False."
-        incident = replace(incident, root_cause=replace(cause, evidence=evidence))
-    if (diagnosis := incident.diagnosis) is None:
-        return incident
-    tensors = tuple(
-        replace(summary, minimum=None, maximum=None, error=summary.error and "reason withheld")
-        for summary in diagnosis.tensors
-    )
-    public = {name: getattr(diagnosis, name) for name in (*_PLACES, *_FINDINGS, *_POSITIONS)}
-    rows = tuple(replace(row, preview=None) for row in diagnosis.rows)
-    return replace(incident, diagnosis=Diagnosis(**public, tensors=tensors, rows=rows))
 
 
 def _own_folder(entry: _Entry) -> Path | None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from surefoot._distributed.parallel import DataParallel
 from surefoot._errors import TrainingDiverged
 from surefoot._guard import Guard, StepController, attach
-from surefoot._incidents import Incident, from_json
+from surefoot._incidents import Incident, from_json, to_json, without_batch_values
 from surefoot._records.text import printable
 from surefoot._tensors.losses import LossFunction
 
@@ -97,7 +97,7 @@ class Attachment:
         """Remove the guard. A run that starts at this very step carries its state on."""
         if self.guard:
             self.guard.close()
-            self._state, self._left_at, self._was_healthy = self.state_dict(), step, self.healthy
+            self._state, self._left_at, self._was_healthy = self._whole_state(), step, self.healthy
             self.guard, self._controller, self._totals = None, None, ()
 
     @property
@@ -131,7 +131,7 @@ class Attachment:
 
     def refuse_empty_run(self) -> None:
         """Raise if no step has updated the model, since the framework would report success."""
-        counts = self.state_dict()["counts"]
+        counts = self._whole_state()["counts"]
         if 0 < counts["steps"] <= counts["skips"] + counts["rollbacks"]:
             incident = next((each for each in reversed(self.incidents) if each.kind != "warning"), None)
             raise TrainingDiverged(f"Every step was skipped, so the model has not been trained.\n{incident}", incident)
@@ -150,10 +150,16 @@ class Attachment:
         """Return the incidents since the last call, indented so that a logger that renders Markdown shows text."""
         new = list(takewhile(lambda incident: incident is not self._last_logged, reversed(self.incidents)))
         self._last_logged = new[0] if new else self._last_logged
-        shown = [str(incident) for incident in new if incident.action != "record"][:_MAX_INCIDENTS_PER_ENTRY]
-        return textwrap.indent("\n\n".join(reversed(shown)), "    ")
+        shown = [incident for incident in new if incident.action != "record"][:_MAX_INCIDENTS_PER_ENTRY]
+        return textwrap.indent("\n\n".join(str(without_batch_values(each)) for each in reversed(shown)), "    ")
 
     def state_dict(self) -> dict[str, Any]:
+        """Checkpoints and trainer_state.json get published, so this holds nothing from the data."""
+        state = self._whole_state()
+        incidents = [to_json(without_batch_values(from_json(each))) for each in state.get("incidents", ())]
+        return state and state | {"incidents": incidents}
+
+    def _whole_state(self) -> dict[str, Any]:
         state = self.guard.state_dict() if self.guard else self._state
         return state and state | {"checkpoints": asdict(self.checkpoints)}
 
