@@ -4,6 +4,7 @@ import enum
 import math
 from dataclasses import dataclass, field
 from typing import Literal
+from weakref import ref
 
 from torch.optim import Optimizer
 
@@ -45,6 +46,10 @@ class Finding:
     micro_batch: int = -1
     #: The name of the observed value that is bad, if one is.
     value: str | None = None
+    #: For a value that is not finite and does no harm, the line that computed it.
+    place: str | None = None
+    #: For a spike, whether gradient clipping has brought it down to the usual size.
+    clipped: bool = False
     #: The step at which a divergence or a spike began.
     onset: int | None = None
     #: Whether parameters, optimizer state or buffers are still bad after the step was undone.
@@ -108,12 +113,20 @@ class StepState:
     #: The passes that lead to the current update.
     micro_batches: list[MicroBatch] = field(default_factory=list)
     #: The optimizers that have been asked to step, and those of them whose update went ahead.
-    requested: list[Optimizer] = field(default_factory=list)
-    updated: list[Optimizer] = field(default_factory=list)
+    requested: list[ref[Optimizer]] = field(default_factory=list)
+    updated: list[ref[Optimizer]] = field(default_factory=list)
     metrics: StepMetrics | None = None
     #: Why the step is rejected, and whether the policy has been applied to that.
     rejection: Finding | None = None
     decided: bool = False
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The one that was last asked to step."""
+        return self.requested[-1]() if self.requested else None
+
+    def has_requested(self, optimizer: Optimizer | None) -> bool:
+        return optimizer is not None and ref(optimizer) in self.requested
 
     @property
     def gradients(self) -> DeferredScalar | None:

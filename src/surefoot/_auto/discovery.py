@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,11 +24,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from surefoot._auto.models import by_name, class_name, find_models, parameter_ids, trains
 from surefoot._auto.summary import Summary
+from surefoot._auto.sweeps import leave_script_running
 from surefoot._compat.backward_end import in_backward_pass
 from surefoot._distributed.parallel import DataParallel, unsupported_set_up
 from surefoot._guard import Guard, StepController, attach
 from surefoot._guard.global_hooks import listener_of
-from surefoot._guard.guard import observers
+from surefoot._guard.guard import guard_of, observers
+from surefoot._guard.hooks import Hooks
 from surefoot._patching import ignore, wrap
 from surefoot._recording import recorder
 from surefoot._state.optimizer import inner_optimizers, parameters_of
@@ -43,9 +45,12 @@ _RL_PACKAGES = ("gym", "gymnasium", "dm_env", "pettingzoo", "torchrl")
 _COLLECTION_SHARE = 0.02
 
 
-def waits_for_good_data(options: dict[str, Any]) -> bool:
-    """Return whether a stretch of bad data is waited out, which it is unless the user has set a limit."""
-    return options.keys().isdisjoint({"max_consecutive_skips", "max_skip_share"})
+class _Origin(NamedTuple):
+    """Optimizers that differ in this belong to different runs."""
+
+    thread: int
+    #: Whether it had been used when it was found, as that of an earlier model in a notebook has.
+    has_trained: bool
 
 
 class Discovery:
@@ -54,14 +59,14 @@ class Discovery:
     def __init__(self, options: dict[str, Any], summary: Summary) -> None:
         self._options, self._summary = options, summary
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        #: Those without a guard yet, and the thread that each was built on.
-        self._waiting: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        #: Those without a guard yet.
+        self._waiting: weakref.WeakKeyDictionary[Optimizer, _Origin] = weakref.WeakKeyDictionary()
         #: Those that have been among too many to be one run.
         self._separate: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._refused: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
-        #: Every guard in the process, with its controller; and those of them that were built here.
-        self._all: weakref.WeakKeyDictionary[Guard, weakref.ref[StepController]] = weakref.WeakKeyDictionary()
-        self._built: weakref.WeakSet[Guard] = weakref.WeakSet()
+        #: The hooks of every guard in the process, oldest first; and those of the guards that were built here.
+        self._all: weakref.WeakKeyDictionary[Hooks, None] = weakref.WeakKeyDictionary()
+        self._built: weakref.WeakSet[Hooks] = weakref.WeakSet()
         #: Modules that are known to start nothing, by id, since a module need not be hashable.
         self._unrelated: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._has_acted = False
@@ -78,21 +83,23 @@ class Discovery:
 
     @property
     def guards(self) -> list[Guard]:
-        return [guard for guard, controller in self._controllers().items() if not controller.closed]
+        return [guard_of(hooks) for hooks, controller in self._controllers().items() if not controller.closed]
 
     def note(self, optimizer: Optimizer) -> None:
         """Take in an optimizer that may be new. Its own constructor may still be running."""
-        if not (optimizer in self._known or is_sandboxed() or any(guard.replaying for guard in _keys(self._all))):
+        if not (
+            optimizer in self._known or is_sandboxed() or any(each.controller.replaying for each in _keys(self._all))
+        ):
             self._known.add(optimizer)
             self._wait_for([optimizer])
 
     def start_over(self, concerns: Callable[[Optimizer], bool] = lambda _: True) -> None:
         """Have guards built anew, and refused optimizers tried again, at their next pass."""
-        for guard, controller in self._controllers().items():
-            if guard in self._built and not controller.closed and any(map(concerns, controller.components.optimizers)):
+        for hooks, controller in self._controllers().items():
+            if hooks in self._built and not controller.closed and any(map(concerns, controller.components.optimizers)):
                 self._wait_for(controller.components.optimizers)
-                self._built.discard(guard)
-                guard.close()
+                self._built.discard(hooks)
+                hooks.close()
         for optimizer in list(filter(concerns, self._refused)):
             self._summary.refusals.pop(self._refused.pop(optimizer), None)
             self._wait_for([optimizer])
@@ -102,17 +109,17 @@ class Discovery:
         with suppress(Exception):
             for controller in reversed(self._controllers().values()):
                 if not controller.closed:
-                    controller.raised(error, recorder.capture(None))
+                    controller.raised(error, recorder.capture(None), ends_run=True)
 
     def count_last_steps(self) -> None:
         """End the steps that only a next forward pass would have ended, where that needs no other rank."""
-        for guard, controller in self._controllers().items():
-            if guard in self._built and controller.components.ranks.size == 1:
-                guard.close()
+        for hooks in list(self._built):
+            if hooks.controller.components.ranks.size == 1:
+                hooks.close()
 
     def close(self) -> None:
-        for guard in list(self._built):
-            guard.close()
+        for hooks in list(self._built):
+            hooks.close()
         self._waiting.clear()
         self._update_recording()
         self._undo.close()
@@ -137,7 +144,7 @@ class Discovery:
             return backward(*args, **kwargs)
         with recorder.paused():
             if not _has_several_ranks():
-                self._start(self._together(), None)
+                self._start(self._together(None), None)
             backward(*args, **kwargs)
             return self._start([each for each in self._unguarded() if _has_gradients(each)], None)
 
@@ -159,8 +166,8 @@ class Discovery:
         runs = [controller.components for controller in self._controllers().values()]
         self.start_over(lambda optimizer: any(optimizer in run.optimizers and run.parallel.joined for run in runs))
 
-    def _guard_built(self, guard: Guard, controller: StepController) -> None:
-        components = controller.components
+    def _guard_built(self, hooks: Hooks) -> None:
+        controller, components = hooks.controller, hooks.controller.components
         self._summary.rank = components.ranks.rank
         self._summary.add(_title(components.model, components.optimizers), controller.state.log)
         for earlier, replaced in self._controllers().items():
@@ -168,7 +175,7 @@ class Discovery:
                 self._built.discard(earlier)
                 if not set(components.optimizers).isdisjoint(replaced.components.optimizers):
                     self._wait_for(replaced.components.optimizers)
-        self._all[guard] = weakref.ref(controller)
+        self._all[hooks] = None
         self._unguarded()
         self._update_recording()
 
@@ -177,7 +184,7 @@ class Discovery:
     def _start(self, in_use: list[Optimizer], called: nn.Module | None) -> None:
         """Guard the optimizers that are in use, and those that are taken to train together with them."""
         if in_use:
-            others = self._together() if called is not None or not _has_several_ranks() else []
+            others = self._together(in_use[0]) if called is not None or not _has_several_ranks() else []
             optimizers = list(dict.fromkeys(in_use + others * self._separate.isdisjoint(in_use)))
             self._free_earlier_runs()
             with self._summary.noting_refusal(_title(None, optimizers)):
@@ -210,7 +217,7 @@ class Discovery:
         options = {"on_divergence": "ignore" if loss_may_rise else "warn"} | self._options
         model = by_name(models) if len(models) > 1 else next(iter(models), None)
         guard, controller = attach(model, optimizers, **options)
-        controller.actions.waits_for_good_data = waits_for_good_data(options)
+        leave_script_running(controller)
         controller.warnings.never_stepped.clear()  # the user has not chosen this optimizer, and the summary tells
         try:
             controller.components.refuse_join()
@@ -218,7 +225,7 @@ class Discovery:
         except Exception:
             guard.close()
             raise
-        self._built.add(guard)
+        self._built.update(hooks for hooks in _keys(self._all) if hooks.controller is controller)
         self._has_acted = False
         for optimizer in optimizers:
             del self._refused[optimizer]
@@ -226,7 +233,7 @@ class Discovery:
             controller.module_called(called)
 
     def _free_earlier_runs(self) -> None:
-        """A guard and its optimizer refer to each other, so only a collection frees the model of an earlier run."""
+        """A model that holds its optimizer is in a cycle with the guard, which only a collection frees."""
         if self._all and (start := time.monotonic()) >= self._next_collection:
             gc.collect()
             self._next_collection = start + (time.monotonic() - start) / _COLLECTION_SHARE
@@ -237,7 +244,8 @@ class Discovery:
     # The optimizers that are waiting.
 
     def _wait_for(self, optimizers: list[Optimizer]) -> None:
-        self._waiting.update(dict.fromkeys(optimizers, threading.get_ident()))
+        origin = _Origin(threading.get_ident(), any(map(_has_trained, optimizers)))
+        self._waiting.update(dict.fromkeys(optimizers, origin))
         self._unrelated.clear()
         self._update_recording()
 
@@ -250,11 +258,12 @@ class Discovery:
                 self._waiting.pop(optimizer, None)
         return [optimizer for optimizer in built if optimizer in self._waiting and optimizer.param_groups]
 
-    def _together(self) -> list[Optimizer]:
-        """Return the waiting optimizers that are taken to be one run. Another thread's are not."""
-        thread = threading.get_ident()
+    def _together(self, in_use: Optimizer | None) -> list[Optimizer]:
+        """Return the waiting optimizers that are taken to be one run with this one, or else the new ones."""
+        known = in_use and self._waiting.get(in_use)
+        origin = _Origin(threading.get_ident(), bool(known and known.has_trained))
         waiting = [
-            each for each in self._unguarded() if self._waiting.get(each) == thread and each not in self._separate
+            each for each in self._unguarded() if self._waiting.get(each) == origin and each not in self._separate
         ]
         if len(waiting) <= _MAX_TOGETHER:
             return waiting
@@ -269,8 +278,8 @@ class Discovery:
             self._unsubscribe()
             self._unsubscribe = None
 
-    def _controllers(self) -> dict[Guard, StepController]:
-        return {guard: controller for guard in _keys(self._all) if (controller := self._all[guard]())}
+    def _controllers(self) -> dict[Hooks, StepController]:
+        return {hooks: hooks.controller for hooks in _keys(self._all) if hooks.controller.components.optimizers}
 
 
 def _keys(mapping: "weakref.WeakKeyDictionary[T, Any]") -> list[T]:
@@ -288,6 +297,14 @@ def _is_parallel(model: nn.Module) -> bool:
 
 def _has_gradients(optimizer: Optimizer) -> bool:
     return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+
+
+def _has_trained(optimizer: Optimizer) -> bool:
+    """Adagrad has state from the start, with a step count of 0."""
+    with suppress(AttributeError):  # its constructor may still be running
+        steps = (state.get("step", 1) for state in optimizer.state.values() if isinstance(state, dict) and state)
+        return any(steps) or _has_gradients(optimizer)
+    return False
 
 
 def _title(model: nn.Module | None, optimizers: list[Optimizer]) -> str:

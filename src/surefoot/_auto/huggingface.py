@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from surefoot._auto.discovery import waits_for_good_data
+from surefoot._auto.sweeps import leave_script_running
 from surefoot._guard.global_hooks import listener_of
 from surefoot.integrations.huggingface import GuardCallback
 from surefoot.integrations.huggingface._trainer import bare_optimizer, calling_trainer
@@ -16,10 +16,6 @@ class AutoGuardCallback(GuardCallback):
     An optimizer that is then left without a guard is found as any other is, and is guarded or reported.
     """
 
-    def __init__(self, **guard_options: Any) -> None:
-        super().__init__(**guard_options)
-        self._waits = waits_for_good_data(guard_options)
-
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = calling_trainer(self)
         self._close()
@@ -30,7 +26,7 @@ class AutoGuardCallback(GuardCallback):
         except Exception:
             return self.remove(trainer)
         if hooks := listener_of(bare_optimizer(trainer)):
-            hooks.controller.actions.waits_for_good_data = self._waits
+            leave_script_running(hooks.controller)
         return None
 
     def remove(self, trainer: Any) -> None:

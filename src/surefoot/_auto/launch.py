@@ -10,18 +10,22 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
+from surefoot._auto.exit_code import ExitCode
 from surefoot._auto.session import auto
 
-_OPTIONS, _IS_FIRST = "SUREFOOT_OPTIONS", "SUREFOOT_FIRST_PROCESS"
+_OPTIONS, _IS_FIRST, _REPORTS = "SUREFOOT_OPTIONS", "SUREFOOT_FIRST_PROCESS", "SUREFOOT_REPORTS"
 
 
 def launch(arguments: list[str], options: dict[str, Any]) -> int:
     """Replace this process with `python ARGUMENTS`, keeping the interpreter's own flags, such as torchrun's -u."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, _OPTIONS: json.dumps(options), _IS_FIRST: "1"}
+    reports = os.path.join(tempfile.gettempdir(), f"surefoot-{uuid.uuid4().hex}")
+    environment = os.environ | {"PYTHONPATH": path, _OPTIONS: json.dumps(options), _IS_FIRST: "1", _REPORTS: reports}
     command = [sys.executable, *_interpreter_flags(), *arguments]
     if os.name != "nt":  # on Windows, exec starts a new process and returns to the shell at once
         os.execve(sys.executable, command, environment)
@@ -40,4 +44,8 @@ def _interpreter_flags() -> list[str]:
 def start() -> None:
     """Turn on `auto` in a process that `launch` has started, or in a child of one."""
     if _OPTIONS in os.environ:
-        auto(**json.loads(os.environ[_OPTIONS])).reports_nothing_guarded = bool(os.environ.pop(_IS_FIRST, None))
+        is_first = bool(os.environ.pop(_IS_FIRST, None))
+        exit_code = ExitCode(Path(os.environ[_REPORTS]), is_first_process=is_first)  # at exit, it follows the summary
+        session = auto(**json.loads(os.environ[_OPTIONS]))
+        session.reports_nothing_guarded = is_first
+        exit_code.follow(session.summary)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from surefoot._auto.discovery import waits_for_good_data
+from surefoot._auto.sweeps import leave_script_running
 from surefoot._guard.global_hooks import listener_of
 from surefoot.integrations.lightning import GuardCallback
 from surefoot.integrations.lightning._steps import refuse_unsupported
@@ -15,10 +15,6 @@ class AutoGuardCallback(GuardCallback):
 
     An optimizer that is then left without a guard is found as any other is, and is guarded or reported.
     """
-
-    def __init__(self, **guard_options: Any) -> None:
-        super().__init__(**guard_options)
-        self._waits = waits_for_good_data(guard_options)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if any(isinstance(callback, GuardCallback) and callback is not self for callback in trainer.callbacks):
@@ -43,7 +39,7 @@ class AutoGuardCallback(GuardCallback):
         except Exception:
             return False
         if hooks := listener_of(trainer.optimizers[0]):
-            hooks.controller.actions.waits_for_good_data = self._waits
+            leave_script_running(hooks.controller)
         return True
 
     def remove(self, trainer: Any) -> None:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from surefoot._auto.discovery import Discovery
     from surefoot._guard import Guard
 
-DEFAULTS: dict[str, Any] = {"on_fault": "skip", "on_spike": "skip"}
+DEFAULTS: dict[str, Any] = {"on_fault": "skip"}
 _OBJECTS = ("scheduler", "scaler", "extra_state", "process_group")
 # The module of each Trainer, its method that trains, and the module here that adds the callback to it.
 _TRAINERS = {
@@ -35,8 +35,9 @@ _TRAINERS = {
 def auto(**guard_options: Any) -> "Session":
     """Guard every optimizer in this process, those that exist and those to come, and print a summary at exit.
 
-    It takes the options of `Guard`, but `on_fault` and `on_spike` are "skip" by default. A second call replaces the
-    options. The result has `guards` and `close()`, prints as the summary, and is a context manager.
+    It takes the options of `Guard`, but `on_fault` is "skip" by default, and a run that is past the limits on skips is
+    reported as lost, not stopped. A second call replaces the options. The result has `guards` and `close()`, prints
+    as the summary, and is a context manager.
     """
     options = checked_options(guard_options)
     if Session.current:

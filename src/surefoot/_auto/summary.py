@@ -3,10 +3,11 @@
 import logging
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from surefoot._patching import ignore
 from surefoot._records.text import printable, row_counts, short_path
 
 if TYPE_CHECKING:
@@ -28,9 +29,16 @@ class Summary:
         #: The log of each guard, by what it guards. A sweep has many under one name.
         self._logs: dict[str, list[IncidentLog]] = {}
         self.refusals: dict[str, str] = {}
+        #: Is told when a run has first tried or made an update, has been lost, or has recovered.
+        self.on_change: Callable[[IncidentLog], None] = ignore
 
     def add(self, name: str, log: "IncidentLog") -> None:
         self._logs.setdefault(name, []).append(log)
+        log.on_change = self.on_change
+
+    def runs(self) -> list["IncidentLog"]:
+        """Return the logs of the guards whose optimizers have been asked for an update."""
+        return [log for logs in self._logs.values() for log in logs if log.has_updated is not None]
 
     @contextmanager
     def noting_refusal(self, name: str) -> Iterator[None]:
@@ -69,6 +77,11 @@ def _describe(name: str, logs: list["IncidentLog"]) -> str:
     events += [_count(counts["rollbacks"], "rollback")] * bool(counts["rollbacks"])
     events += [_count(number, kind) for kind, number in warnings.items()]
     events += [f"stopped at step {incident.step}" for incident in incidents if incident.action == "stop"][-1:]
+    for state, number in (
+        ("lost" if len(logs) > 1 else "is lost", sum(log.is_lost for log in logs)),
+        ("made no update", sum(log.has_updated is False and not log.is_lost for log in logs)),
+    ):
+        events += [f"{_count(number, 'run') if len(logs) > 1 else 'the run'} {state}"] * bool(number)
     runs = f" in {len(logs):,} runs" * (len(logs) > 1)
     lines = [f"guarded {name} for {_count(counts['steps'], 'step')}{runs}: {', '.join(events) or 'no faults'}."]
     if rows := sum((Counter(log.bad_samples.counts) for log in logs), Counter[int]()):

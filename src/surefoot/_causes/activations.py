@@ -77,21 +77,18 @@ class Activations(ForwardMeasurement):
 
 
 class Fp16Results(ForwardMeasurement):
-    """The results of arithmetic in fp16."""
+    """Where arithmetic overflows in fp16."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.largest: dict[str, float] = {}
         #: The operation, for each module in which arithmetic on finite values gave infinity.
         self.overflows: dict[str, str] = {}
 
     def _measure(self, module: str, call: Call, result: Any) -> None:
         op = call.op.name
         if op in _ARITHMETIC and isinstance(result, Tensor) and result.dtype is torch.float16:
-            largest = _largest(result, signed=op not in _PRODUCTS)
-            if largest < math.inf:
-                _keep_largest(self.largest, module, largest)
-            elif all(tensor is result or _largest(tensor) < math.inf for tensor in call.inputs()):
+            overflows = not _largest(result, signed=op not in _PRODUCTS) < math.inf
+            if overflows and all(tensor is result or _largest(tensor) < math.inf for tensor in call.inputs()):
                 self.overflows.setdefault(module, op)
 
 

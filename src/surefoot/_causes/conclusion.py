@@ -28,6 +28,7 @@ class Conclusion(NamedTuple):
     weights_fail: bool | None = None
     #: Whether a rise of the loss turned out to be healthy.
     cleared: bool = False
+    replays: int = 0
 
     def repeated_from(self, step: int) -> "Conclusion":
         """Return the conclusion of an earlier step, as it is given for the same trouble again."""
@@ -87,6 +88,11 @@ def conclude(evidence: Evidence, earlier: RootCause | None, *, low_precision: bo
         rules += [learning_rate.large_updates, growth.steady_growth]
     cause = next(filter(None, (rule(evidence) for rule in rules)), None)
     return Conclusion(cause, "" if cause else _ruled_out(evidence), evidence.weights_fail)
+
+
+def cause_on_sight(evidence: Evidence) -> RootCause | None:
+    """Name the cause of a jump of the loss, if the numbers alone show it. The other rules need experiments."""
+    return state.weights_changed(evidence) or state.state_does_not_fit(evidence) or data.outlier(evidence)
 
 
 def _follows_from(e: Evidence, earlier: RootCause) -> bool:

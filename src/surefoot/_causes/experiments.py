@@ -6,9 +6,9 @@ An experiment uses only this rank. One that would communicate is left out, so no
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from surefoot._causes.activations import ForwardMeasurement
-from surefoot._compat.dispatch import Call, OpDispatchMode
+from surefoot._compat.dispatch import Call, OpDispatchMode, is_dense
 from surefoot._diagnosis import rejects_a_value
 from surefoot._gradients.upcast import UpcastMode
 from surefoot._recording import Recording
@@ -45,6 +45,10 @@ class Batch:
         recorded = self._micro_batch.recordings.get(self._value or "loss")
         return recorded if recorded or self.weight > 1 else next(iter(self._micro_batch.replays(self._value)), None)
 
+    @cached_property
+    def nbytes(self) -> int:
+        return self._micro_batch.nbytes()
+
     @property
     def loss(self) -> float:
         """The loss that it had in the run. Reading it syncs the device."""
@@ -70,14 +74,19 @@ class _WouldCommunicateError(Exception):
 
 
 class Experiments:
-    """Replays batches inside `replaying`, which keeps the guard from taking them for steps. None forbids replays."""
+    """The replays for one question. They run inside `replaying`, which keeps the guard from taking them for steps.
 
-    def __init__(self, components: TrainingComponents, replaying: Replaying | None) -> None:
-        self._components, self._replaying = components, replaying
+    `obstacle_to` returns a clause on why a recording must not be replayed, or None.
+    """
+
+    def __init__(
+        self, components: TrainingComponents, replaying: Replaying, obstacle_to: Callable[[Recording], str | None]
+    ) -> None:
+        self._components, self._replaying, self._obstacle_to = components, replaying, cache(obstacle_to)
         #: Why experiments are left out, as a clause, or None.
-        self.obstacle: str | None = None
-        if replaying is None or components.parallel.sharding.hides_gradients:
-            self.obstacle = "the model is sharded" if replaying else "replays are turned off"
+        self.obstacle = "the model is sharded" if components.parallel.sharding.hides_gradients else None
+        #: How many replays have run.
+        self.count = 0
 
     def run(
         self,
@@ -88,9 +97,13 @@ class Experiments:
         gradients_of: Sequence[Tensor] = (),
         activations: ForwardMeasurement | None = None,
     ) -> Outcome | None:
-        """Replay a batch, with each parameter in `weights` set to its value. Return None if that cannot be done."""
-        if self.obstacle or not self._replaying or not batch or not (recording := batch.recording):
+        """Replay a batch, as if each parameter in `weights` had its value. Return None if that cannot be done."""
+        if self.obstacle or not batch or not (recording := batch.recording):
             return None
+        if obstacle := self._obstacle_to(recording):
+            self.obstacle = obstacle
+            return None
+        self.count += 1
         components = self._components
         model: Any = components.given_model
         try:
@@ -98,8 +111,7 @@ class Experiments:
                 stack.enter_context(self._replaying(recording.rng_state))
                 sandbox = stack.enter_context(sandboxed(components.model, *recording.modules))
                 sandbox.set_gradients_aside(gradients_of)
-                for parameter, values in weights:
-                    parameter.data.copy_(values)  # through `data`, so that a graph which saved it stays valid
+                stack.enter_context(_reading(weights))
                 inputs = copy_batch(recording.inputs)
                 if components.ranks.size > 1:
                     stack.enter_context(OpDispatchMode(_refuse_collectives))
@@ -138,6 +150,24 @@ class _WithoutAutocast(TorchFunctionMode):
                     stack.callback(torch.set_autocast_enabled, device, True)
                     torch.set_autocast_enabled(device, False)
             return func(*args, **(kwargs or {}))
+
+
+def _reading(weights: Iterable[tuple[Tensor, Tensor]]) -> AbstractContextManager[Any]:
+    """Give operations other values in place of these parameters, which a signal handler may be saving meanwhile."""
+    copies: dict[int, torch.UntypedStorage] = {}
+
+    def on_copy(tensor: Tensor) -> Tensor:
+        if not is_dense(tensor) or (storage := copies.get(tensor.untyped_storage().data_ptr())) is None:
+            return tensor
+        return tensor.new_empty(0).set_(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    for parameter, values in weights:
+        if not is_dense(parameter):
+            raise TypeError(f"a {type(parameter).__name__} cannot be given other values")
+        if (storage := parameter.untyped_storage()).data_ptr() not in copies:  # an RNN's weights share one
+            copies[storage.data_ptr()] = storage.clone()
+        on_copy(parameter.detach()).copy_(values)
+    return OpDispatchMode(lambda call: call.replace(on_copy).run()) if copies else nullcontext()
 
 
 def _refuse_collectives(call: Call) -> Any:

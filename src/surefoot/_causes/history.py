@@ -1,5 +1,6 @@
 """What is kept of one optimizer's recent past, so that there is something to compare trouble with."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
@@ -25,7 +26,8 @@ from surefoot._step import StepState
 from surefoot._tensors.layouts import PLAIN_TYPES
 
 _GOOD_BATCHES = 3
-_GOOD_BATCH_BYTES = 256 * 2**20
+# For all batches but that of the last update.
+_EARLIER_BATCH_BYTES = 64 * 2**20
 # A larger model is never copied. Its last update is worked out from the optimizer's state instead.
 _SMALL_MODEL_BYTES = 4 * 2**20
 # Walking the model costs as much as a sample does, and its parameters are seldom replaced.
@@ -44,7 +46,7 @@ class History:
     """Its memory is bounded: a few batches, three copies of a small model, and a fixed number of samples."""
 
     def __init__(self, components: TrainingComponents, optimizer: Optimizer) -> None:
-        self.components, self.optimizer = components, optimizer
+        self.components, self._optimizer = components, weakref.ref(optimizer)
         self.layers = LayerMonitor(components.ranks.size, components.parameters()[0].device)
         self.trend = LossTrend()
         self.good_batches: deque[Batch] = deque(maxlen=_GOOD_BATCHES)
@@ -66,7 +68,13 @@ class History:
         self._state: tuple[Any, bool] | None = None
         self._held: list[int] = []
         self._samples_since_walk = 0
-        self._wants_good_batch = False
+        self._wants_good_batch = self._is_over_budget = False
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None  # a history is dropped with its optimizer
+        return optimizer
 
     def forget_normal_levels(self) -> None:
         self.rewarmed_lr = 0.0
@@ -174,10 +182,16 @@ class History:
         self.trend.add(metrics)
         self.last_batch = batch = Batch(step)
         if self.trend.steps == 1 or not self.trend.is_starting:
-            self.first_batch = batch if self.trend.is_starting else None
-        if self._wants_good_batch and is_calm:
+            self.first_batch = batch if self.trend.is_starting and 2 * batch.nbytes <= _EARLIER_BATCH_BYTES else None
+        # A batch that is too large to keep is the good one for as long as it is the last.
+        if (self._wants_good_batch or self._is_over_budget) and is_calm:
             self._wants_good_batch = False
-            if batch.recording and batch.recording.nbytes <= _GOOD_BATCH_BYTES:
-                self.good_batches.append(batch)
-                while sum(kept.recording.nbytes for kept in self.good_batches if kept.recording) > _GOOD_BATCH_BYTES:
-                    self.good_batches.popleft()
+            self.good_batches.extend([batch] * (batch.recording is not None))
+        elif not self._is_over_budget:
+            return
+        while self.good_batches and self.good_batches[0] is not batch and self._kept_bytes() > _EARLIER_BATCH_BYTES:
+            self.good_batches.popleft()
+        self._is_over_budget = self._kept_bytes() > _EARLIER_BATCH_BYTES
+
+    def _kept_bytes(self) -> int:
+        return sum(batch.nbytes for batch in {*self.good_batches, self.first_batch} if batch)

@@ -7,26 +7,30 @@ error on one rank leaves no other waiting.
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surefoot._causes.conclusion import Conclusion, best_founded, conclude
+from surefoot._causes.conclusion import Conclusion, best_founded, cause_on_sight, conclude
 from surefoot._causes.evidence import Evidence
-from surefoot._causes.experiments import Batch, Experiments, Replaying
-from surefoot._causes.fp16 import Fp16Audit
+from surefoot._causes.experiments import Batch, Experiments
+from surefoot._causes.fp16 import DroppedUpdates
 from surefoot._causes.history import History
 from surefoot._causes.run_warnings import RunWarnings, SilentFailure
 from surefoot._causes.silent import SilentFailures
 from surefoot._compat.graph_dtypes import dtypes_behind
 from surefoot._monitors.finite import Slots, StepStats
 from surefoot._monitors.layers import layer_history
+from surefoot._recording import Recording
 from surefoot._records import Diagnosis, LayerHistory, RootCause, StepMetrics
 from surefoot._state.components import TrainingComponents
+from surefoot._state.rng import RNGState
 from surefoot._step import Finding, StepState
 
 logger = logging.getLogger("surefoot")
@@ -41,6 +45,12 @@ _STEPS_OF_ONE_TROUBLE = 200
 # Without an experiment, only a loss this many times the first shows that the start has failed.
 _FAILED_START_FACTOR = 100
 _MAX_CONCLUSIONS = 64
+_DAMAGE = ("weights_changed", "optimizer_state")
+
+
+class Replays(Protocol):
+    def replay(self, rng_state: RNGState) -> AbstractContextManager[Any]: ...
+    def obstacle_to(self, recording: Recording, *, update_lands: bool) -> str | None: ...
 
 
 @dataclass
@@ -49,7 +59,7 @@ class _Watch:
 
     history: History
     silent: SilentFailures
-    fp16: Fp16Audit
+    dropped: DroppedUpdates = field(default_factory=DroppedUpdates)
     metrics: StepMetrics = StepMetrics(0, None, None, None)  # noqa: RUF009
     #: The learning rates of the running update, as lowered after a rollback: their mean, and each group's.
     lr: float = 0.0
@@ -58,17 +68,15 @@ class _Watch:
     trouble: tuple[int, RootCause | None] | None = None
     next_jump: int = 0
     wait: int = _FIRST_WAIT
-    last_audit: int = 0
     has_diverged: bool = False
 
 
 class Investigator:
     """All ranks call each method together. It changes nothing in the run, and its own errors are only logged."""
 
-    def __init__(self, components: TrainingComponents, replaying: Replaying | None) -> None:
-        self._components = components
-        self._experiments = Experiments(components, replaying)
-        self._watches: dict[Optimizer, _Watch] = {}
+    def __init__(self, components: TrainingComponents, replays: Replays) -> None:
+        self._components, self._replays = components, replays
+        self._watches: WeakKeyDictionary[Optimizer, _Watch] = WeakKeyDictionary()
         self._dtypes: set[torch.dtype] = set()
         self._backward_passes = 0
         self._warnings = RunWarnings(components.ranks)
@@ -96,7 +104,7 @@ class Investigator:
             slots["layers"] = self._sample(watch)
         return slots
 
-    def note_stats(self, optimizer: Optimizer, stats: StepStats, slots: Mapping[str, Any]) -> None:
+    def note_stats(self, optimizer: Optimizer, stats: StepStats, slots: Mapping[str, Any], *, is_fault: bool) -> None:
         """Take the slots back, before anything is done about the step."""
         watch = self._watches[optimizer]
         layers = watch.history.layers
@@ -107,10 +115,10 @@ class Investigator:
         if "layers" in slots:
             layers.add(stats.metrics.step, slots["layers"], stats.metrics.grad_norm)
         layers.count_step()
-        if stats.suspicious:  # the gradients are about to be dropped
+        if is_fault:  # the gradients are about to be dropped
             self._sample_now(watch, stats.metrics)
         if self._components.scaler:
-            self._warnings.add(watch.fp16.note_scaler(overflow=stats.overflow, scale=stats.scale))
+            self._warnings.add(watch.dropped.note(overflow=stats.overflow, scale=stats.scale))
 
     def review(self, step: StepState, optimizer: Optimizer) -> list[Finding]:
         """Look at a step that has passed its checks, just before its update. Return the warnings that are due."""
@@ -120,13 +128,11 @@ class Investigator:
             self._follow_trouble(watch, step, metrics.loss)
         if self._is_sampled(watch, step.number):
             with self._contained():
-                for failure in watch.silent.find(Batch(step)):
-                    self._warnings.add(failure)
+                experiments = self._experiments(update_lands=True)
+                failures = watch.silent.find(Batch(step), experiments, uses_fp16=self._uses(torch.float16))
+                if not sum(map(self._warnings.add, failures)) and experiments.count:
+                    self._warnings.add_cleared("some parameters get no gradient", experiments.count)
                 history.note_sample(metrics)
-        if self._uses(torch.float16) and step.number >= watch.last_audit + watch.fp16.gap:
-            watch.last_audit = step.number
-            with self._contained():
-                self._warnings.add(watch.fp16.run(Batch(step)))
         return self._warnings.take()
 
     def note_update(self, step: StepState, optimizer: Optimizer) -> None:
@@ -154,41 +160,47 @@ class Investigator:
         harm = f"the loss has diverged since step {onset}, from {trend.first:.4g} to {trend.recent[-1].loss:.4g}"
         finding = Finding(kind="divergence", harm=harm, onset=onset)
         # The first batch may just have been an easy one, in which case it still is.
-        now = None
+        now, experiments = None, self._experiments(update_lands=True)
         with self._contained():
             if first := watch.history.first_batch:
-                outcome = self._experiments.run(first)
+                outcome = experiments.run(first)
                 now = outcome.loss / first.loss if outcome else None
         verdict = factor > _FAILED_START_FACTOR if now is None else not now < math.sqrt(factor)
-        return finding if any(self._components.ranks.gather(verdict).values()) else None
+        if any(self._components.ranks.gather(verdict).values()):
+            return finding
+        if experiments.count:
+            self._warnings.add_cleared(f"the loss has stayed above its first value since step {onset}", 1)
+        return None
 
-    def investigate(self, step: StepState, finding: Finding) -> Finding | None:
-        """Return a fault, spike or divergence with its cause, or None if a suspected divergence is healthy."""
+    def investigate(self, step: StepState, finding: Finding, *, update_lands: bool) -> Finding:
+        """Return a fault, spike or divergence with its cause. A rise that turns out healthy is no longer `harmful`."""
         first = self._components.optimizers[0]
-        optimizer = step.requested[-1] if step.requested and finding.kind != "divergence" else first
+        optimizer = (finding.kind != "divergence" and step.optimizer) or first
         watch = self._watches.get(optimizer) or self._watch(first)
         metrics = watch.metrics if watch.metrics.step == step.number else StepMetrics(step.number, None, None, None)
         if finding.kind != "divergence":
             self._sample_now(watch, metrics)
-        own = self._conclude(watch, step, finding, metrics)
+        own = self._conclude(watch, step, finding, metrics, self._experiments(update_lands=update_lands))
         conclusion = best_founded(list(self._components.ranks.gather(own).values()))
         if conclusion.cleared:
             watch.history.accept_rise()
             watch.trouble = None
-            return None
+            harm = f"{finding.harm.replace('diverged', 'risen')}, but the run is healthy"
+            return replace(finding, kind="spike", harm=f"{harm} (replays: {conclusion.replays})", harmful=False)
         watch.has_diverged |= finding.kind == "divergence"
         if finding.kind == "spike" and not (watch.trouble and watch.trouble[1]):
             watch.trouble = step.number, conclusion.cause
             watch.history.layers.sample_densely(_DENSE_STEPS)
         return conclusion.added_to(finding)
 
-    def investigate_error(self, step: StepState, finding: Finding) -> Finding:
+    def investigate_error(self, step: StepState, finding: Finding, *, update_lands: bool) -> Finding:
         """Return the cause of an error that a bad value has raised. This one needs no other rank."""
         watch = self._watch(self._components.optimizers[0])
         metrics = StepMetrics(step.number, None, None, None)
         if self._components.ranks.size == 1:
             self._sample_now(watch, metrics)
-        return self._conclude(watch, step, finding, metrics).added_to(finding)
+        experiments = self._experiments(update_lands=update_lands)
+        return self._conclude(watch, step, finding, metrics, experiments).added_to(finding)
 
     def layer_history(self) -> LayerHistory | None:
         with self._contained():
@@ -205,15 +217,15 @@ class Investigator:
         # A compiled model's graph does not show its dtypes.
         return dtype in self._dtypes or (dtype is torch.float16 and self._components.scaler is not None)
 
+    def _experiments(self, *, update_lands: bool) -> Experiments:
+        obstacle_to = partial(self._replays.obstacle_to, update_lands=update_lands)
+        return Experiments(self._components, self._replays.replay, obstacle_to)
+
     def _watch(self, optimizer: Optimizer) -> _Watch:
         if optimizer in self._watches:
             return self._watches[optimizer]
         history = History(self._components, optimizer)
-        fp16 = Fp16Audit(history, self._experiments)
-        silent = SilentFailures(
-            history, self._experiments, lambda b: fp16.run(b) if self._uses(torch.float16) else None
-        )
-        self._watches[optimizer] = watch = _Watch(history, silent, fp16)
+        self._watches[optimizer] = watch = _Watch(history, SilentFailures(history))
         return watch
 
     @contextmanager
@@ -245,7 +257,7 @@ class Investigator:
             layers.add(metrics.step, slot, metrics.grad_norm)
 
     def _follow_trouble(self, watch: _Watch, step: StepState, loss: float) -> None:
-        """Examine a jump of the loss at once. By the time that it is a divergence, the evidence will be gone."""
+        """Note what a jump of the loss shows. By the time that it is a divergence, that evidence will be gone."""
         trend = watch.history.trend
         if trend.is_unusual(watch.metrics.grad_norm):
             watch.history.layers.sample_soon()
@@ -259,15 +271,31 @@ class Investigator:
             watch.next_jump = step.number + watch.wait
             self._sample_now(watch, watch.metrics)
             watch.history.layers.sample_densely(_DENSE_STEPS)
-            jump = Finding(kind="spike", harm="the loss jumped", harmful=False, onset=step.number)
-            cause = self._conclude(watch, step, jump, watch.metrics).cause
+            cause = None
+            with self._contained():
+                cause = self._cause_of_jump(watch, step, loss)
             watch.trouble = step.number, cause
-            # Such damage may heal before it is a divergence, but it has cost the run its progress all the same.
-            is_damage = cause and cause.confirmed and cause.kind in ("weights_changed", "optimizer_state")
-            if cause and is_damage and loss - trend.best > 0.7 * (trend.first - trend.best):
-                self._warnings.add(SilentFailure("the loss has jumped, and the run has lost its progress", cause))
 
-    def _conclude(self, watch: _Watch, step: StepState, finding: Finding, metrics: StepMetrics) -> Conclusion:
+    def _cause_of_jump(self, watch: _Watch, step: StepState, loss: float) -> RootCause | None:
+        jump = Finding(kind="spike", harm="the loss jumped", harmful=False, onset=step.number)
+        trend = watch.history.trend
+        batch = Batch(step, _worst_micro_batch(step))
+        none = Experiments(self._components, self._replays.replay, lambda _: "there was nothing to report yet")
+        cause = cause_on_sight(Evidence(watch.history, none, jump, watch.metrics, batch, None))
+        # Such damage may heal before it is a divergence, but it has cost the run its progress all the same.
+        if not (cause and cause.kind in _DAMAGE and loss - trend.best > 0.7 * (trend.first - trend.best)):
+            return cause
+        experiments = self._experiments(update_lands=True)
+        tested = self._conclude(watch, step, jump, watch.metrics, experiments).cause
+        harm = "the loss has jumped, and the run has lost its progress"
+        failure = SilentFailure(harm, tested) if tested and tested.confirmed and tested.kind in _DAMAGE else None
+        if not self._warnings.add(failure) and experiments.count:
+            self._warnings.add_cleared(f"the loss jumped to {loss:.4g} as the weights changed", experiments.count)
+        return tested if experiments.count else cause
+
+    def _conclude(
+        self, watch: _Watch, step: StepState, finding: Finding, metrics: StepMetrics, experiments: Experiments
+    ) -> Conclusion:
         seen, last = finding.diagnosis or Diagnosis(), watch.history.last_batch
         began, earlier = watch.trouble or (None, None)
         if finding.kind == "fault" and began is not None and step.number - began > _STEPS_OF_ONE_TROUBLE:
@@ -284,14 +312,14 @@ class Investigator:
         with self._contained():
             index = _worst_micro_batch(step) if finding.micro_batch < 0 else finding.micro_batch
             batch = Batch(step, index, finding.value) if step.micro_batches else None
-            evidence = Evidence(watch.history, self._experiments, finding, metrics, batch, began)
+            evidence = Evidence(watch.history, experiments, finding, metrics, batch, began)
             low_precision = self._uses(torch.float16) or self._uses(torch.bfloat16)
             low_precision |= any("float16" in tensor.dtype for tensor in seen.tensors)
             conclusion = conclude(evidence, watch.silent.stale or earlier, low_precision=low_precision)
         if len(self._concluded) > _MAX_CONCLUSIONS:
             self._concluded.clear()
         self._concluded[key] = step.number, conclusion
-        return conclusion
+        return conclusion._replace(replays=experiments.count)
 
 
 def _worst_micro_batch(step: StepState) -> int:

@@ -20,12 +20,14 @@ _MOST_PERTURBATIONS = 6
 def confirm_missing_gradients(
     history: History, experiments: Experiments, batch: Batch, suspects: NDArray[np.bool_], window: list[LayerSample]
 ) -> SilentFailure | None:
-    """Return the failure, or None if the suspects are unused or frozen, or if that cannot be tried."""
+    """Return the failure, or None if the suspects are unused or frozen, or may be."""
     since = f"since step {window[0].step}"
     parameters, last = history.layers.parameters, window[-1]
     indices = np.flatnonzero(suspects)
     plain = experiments.run(batch, gradients_of=[parameters[i] for i in indices])
-    if plain is None or not plain.is_finite:
+    if plain is None:
+        return _all_missing(history, suspects, window)
+    if not plain.is_finite:
         return None
     if any(plain.grad_norms) and not last.grad_norm[history.is_held()].any():
         cause = RootCause(
@@ -67,6 +69,21 @@ def confirm_missing_gradients(
         confirmed=True,
     )
     return SilentFailure("parameters that the loss depends on get no gradient", cause)
+
+
+def _all_missing(history: History, suspects: NDArray[np.bool_], window: list[LayerSample]) -> SilentFailure | None:
+    """Without an experiment an unused layer looks like a broken one, unless no layer has a gradient."""
+    if any(sample.grad_norm[history.is_held() & history.is_matrix].any() for sample in window):
+        return None
+    if not (names := history.names(suspects & history.is_matrix)):
+        return None
+    cause = RootCause(
+        kind="no_gradient",
+        names=names,
+        evidence=f"optimizer.step() has found no gradient for any weight matrix since step {window[0].step}.",
+        fix="Look for dead ReLUs, a cut in the graph, or a call of zero_grad() between backward() and step().",
+    )
+    return SilentFailure("the weights get no gradient", cause)
 
 
 def _dead_since(history: History, indices: NDArray[np.intp]) -> str | None:

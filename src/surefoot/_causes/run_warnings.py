@@ -23,9 +23,17 @@ class RunWarnings:
         self.pending: list[Finding] = []
         self.any_rank_has_some = False
 
-    def add(self, failure: SilentFailure | None) -> None:
-        if failure and failure.harm not in self._reported:
-            self.pending.append(Finding(kind="warning", harm=failure.harm, root_cause=failure.cause))
+    def add(self, failure: SilentFailure | None) -> bool:
+        """Return whether there is a failure, and it is new."""
+        if not failure or failure.harm in self._reported:
+            return False
+        self.pending.append(Finding(kind="warning", harm=failure.harm, root_cause=failure.cause))
+        return True
+
+    def add_cleared(self, suspicion: str, replays: int) -> None:
+        """Have it recorded that the user's code ran again, although there is nothing to tell."""
+        harm = f"{suspicion}, but {replays} replay{'s' * (replays != 1)} showed nothing wrong"
+        self.pending.append(Finding(kind="spike", harm=harm, harmful=False))
 
     def take(self) -> list[Finding]:
         """Return the new warnings of all ranks, with a collective only if there are any."""
@@ -34,5 +42,5 @@ class RunWarnings:
         pending, self.pending, self.any_rank_has_some = self.pending, [], False
         found = [finding for own in self._ranks.gather(pending).values() for finding in own]
         new = {finding.harm: finding for finding in reversed(found) if finding.harm not in self._reported}
-        self._reported.update(new)
+        self._reported.update(harm for harm, finding in new.items() if finding.kind == "warning")
         return list(reversed(new.values()))

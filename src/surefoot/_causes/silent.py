@@ -1,6 +1,6 @@
 """Finds runs that stay finite and do not learn. The history raises a suspicion, and an experiment tests it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surefoot._causes.experiments import Batch, Experiments
+from surefoot._causes.fp16 import compare_with_float32
 from surefoot._causes.history import History
 from surefoot._causes.missing_gradients import confirm_missing_gradients
 from surefoot._causes.run_warnings import SilentFailure
@@ -30,16 +31,14 @@ _FEW_MOVED = 0.25
 class SilentFailures:
     """Looks at one optimizer's history after each sample. Each parameter is suspected of each failure only once."""
 
-    def __init__(
-        self, history: History, experiments: Experiments, fp16_test: Callable[[Batch], SilentFailure | None]
-    ) -> None:
-        self._history, self._experiments, self._fp16_test = history, experiments, fp16_test
+    def __init__(self, history: History) -> None:
+        self._history = history
         self._suspected: dict[str, set[str]] = {}
         self._replicated: set[str] | None = None
         #: The cause of any other trouble for as long as gradients are not cleared.
         self.stale: RootCause | None = None
 
-    def find(self, batch: Batch) -> Iterator[SilentFailure | None]:
+    def find(self, batch: Batch, experiments: Experiments, *, uses_fp16: bool) -> Iterator[SilentFailure | None]:
         """Yield the result of each check. Suspicions come from shared values, so all ranks have the same."""
         samples = list(self._history.layers.samples)
         yield self._stale_gradients(samples)
@@ -50,8 +49,11 @@ class SilentFailures:
         yield self._standing_still(window)
         yield self._vanishing(window)
         if (suspects := self._without_gradient(window)).any():
-            in_fp16 = self._fp16_test(batch) if window[-1].has_grad[suspects].any() else None
-            yield in_fp16 or confirm_missing_gradients(self._history, self._experiments, batch, suspects, window)
+            if uses_fp16 and window[-1].has_grad[suspects].any():
+                in_fp16 = compare_with_float32(self._history, experiments, batch)
+            else:
+                in_fp16 = None
+            yield in_fp16 or confirm_missing_gradients(self._history, experiments, batch, suspects, window)
 
     def _new(self, failure: str, suspects: Mask) -> Mask:
         """Return the suspects that are new and meant to learn, and remember them all."""
@@ -111,7 +113,9 @@ class SilentFailures:
         return SilentFailure("the ranks' copies of the model have drifted apart", cause)
 
     def _not_in_optimizer(self, window: list[LayerSample]) -> SilentFailure | None:
-        stuck = _always_has_gradient(window) & _never_moved(window)
+        # A model that has finished training keeps its last gradients.
+        is_fresh = np.any([sample.grad_norm != window[0].grad_norm for sample in window[1:]], axis=0)
+        stuck = _always_has_gradient(window) & is_fresh & _never_moved(window)
         if not stuck.any() or not (names := self._history.names(self._new("unheld", stuck & ~self._history.is_held()))):
             return None
         cause = RootCause(

@@ -1,4 +1,4 @@
-"""Small facts about tensors, optimizers and scalers that torch keeps in private attributes."""
+"""Small facts about tensors, optimizers, scalers and groups that torch keeps in private attributes."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from surefoot._compat.probing import Feature
 
@@ -33,6 +34,20 @@ def step_hook_count(optimizer: Optimizer) -> int:
         return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
     except AttributeError:
         return -1
+
+
+def run_last(hook: RemovableHandle) -> None:
+    """Move a hook behind those that were registered after it."""
+    if (hooks := hook.hooks_dict_ref()) and len(hooks) > 1 and hook.id in hooks:
+        hooks.move_to_end(hook.id)
+
+
+def sequence_number(group: Any, device: torch.device) -> int | None:
+    """Return how many collectives a process group has started on this rank, if its backend counts them."""
+    try:
+        return int(group._get_backend(device)._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None
 
 
 def loss_scale(scaler: Any) -> Tensor | float:

@@ -5,5 +5,14 @@
 
 from surefoot._diagnosis.diagnose import NOT_REPRODUCED, diagnose, diagnose_step, find_samples
 from surefoot._diagnosis.invalid_arguments import rejects_a_value, suspects_of
+from surefoot._diagnosis.update import update_stays_finite
 
-__all__ = ["NOT_REPRODUCED", "diagnose", "diagnose_step", "find_samples", "rejects_a_value", "suspects_of"]
+__all__ = [
+    "NOT_REPRODUCED",
+    "diagnose",
+    "diagnose_step",
+    "find_samples",
+    "rejects_a_value",
+    "suspects_of",
+    "update_stays_finite",
+]

@@ -16,6 +16,7 @@ from surefoot._diagnosis.hint_rules import magnitude
 from surefoot._diagnosis.hints import dtype_limit, harm_clause, number
 from surefoot._records import Diagnosis, Hint, TensorSummary
 from surefoot._records.diagnosis import Cause
+from surefoot._state.optimizer import state_tensors, updated_parameters
 from surefoot._state.rng import RNGState
 from surefoot._tensors.layouts import dtype_name, local
 from surefoot._tensors.scan import all_tensors_finite, is_finite
@@ -70,6 +71,13 @@ def try_update(parameters: dict[str, Tensor], optimizers: Sequence[Optimizer]) -
             if not all_tensors_finite(after.values()):
                 return _describe(optimizer, group, parameter, names.get(id(parameter)), after)
     return None
+
+
+def update_stays_finite(optimizer: Optimizer) -> bool:
+    """Return whether an update on copies, from the gradients as they are, leaves parameters and state finite."""
+    if (clone := _updated(optimizer)) is None:
+        return False
+    return all_tensors_finite([*updated_parameters([clone]), *state_tensors(clone)])
 
 
 def _updated(optimizer: Optimizer) -> Optimizer | None:

@@ -1,12 +1,13 @@
 """The two collectives that keep ranks in agreement. In a single process they cost nothing."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from surefoot._compat.attributes import sequence_number
 from surefoot._tensors.scan import DeferredScalar, read, stack, unstack
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Ranks:
         self.rank: int = dist.get_rank() if running else 0
         self.members: list[int] = [self.rank]
         self._device = device
+        self._world = id(dist.group.WORLD) if running else None
         if self.size > 1:
             self.members = dist.get_process_group_ranks(group or dist.group.WORLD)
             self._device = collective_device(dist.get_backend_config(group), device)
@@ -31,6 +33,27 @@ class Ranks:
     def leads(self) -> bool:
         """Whether this rank does what only one should."""
         return self.rank == self.members[0]
+
+    @property
+    def are_connected(self) -> bool:
+        """False once the process group has been destroyed."""
+        try:
+            return id(dist.group.WORLD) == self._world and bool(dist.get_backend(self.group))
+        except ValueError:
+            return False
+
+    def collectives_on(self, group: Any) -> int | None:
+        """Return a number that grows with each collective on a group, or None if its backend has none."""
+        return sequence_number(group, self._device)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Act as if there were no other rank."""
+        before, self.size, self.members = (self.size, self.members), 1, [self.rank]
+        try:
+            yield
+        finally:
+            self.size, self.members = before
 
     def mean(self, slots: Mapping[str, DeferredScalar] | Sequence[DeferredScalar]) -> Any:
         """Return the mean of each slot over the ranks, with one collective and one sync. See `scan.read`.

@@ -1,5 +1,7 @@
 """Responds to a finding: has it explained, asks the policy, carries out the decision, and records an incident."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -8,6 +10,7 @@ from surefoot._causes import Investigator
 from surefoot._detect import Event
 from surefoot._errors import TrainingDiverged
 from surefoot._guard.diagnoser import Diagnoser, logged_failure, micro_batch_of
+from surefoot._guard.lost_run import PATIENCE_MINUTES, LostRun
 from surefoot._guard.policy import MAX_WAITING_STEPS, Decision, Possible, SkipCounter, decide
 from surefoot._guard.state import GuardState
 from surefoot._incidents import Incident, StepCapture
@@ -19,6 +22,11 @@ from surefoot._state.components import TrainingComponents
 from surefoot._step import Finding, MicroBatch, Phase, StepState
 
 _WAITING_STEPS_PER_REPLAY = 20
+_PART_OF_THE_DATA = (
+    "Such spikes keep coming from different rows, so they are part of the data, as a rare class is. This one and "
+    "later ones are applied."
+)
+_LOST = "The run is lost. Further bad steps are skipped without a message, and the script goes on."
 _HEADLINES = {"skip": "Step {} skipped", "stop": "Training stopped at step {}", "rollback": "Step {} rolled back"}
 
 
@@ -28,12 +36,19 @@ class ActionRunner:
     def __init__(self, components: TrainingComponents, options: Options, state: GuardState) -> None:
         self._components, self._options, self._state = components, options, state
         self.diagnoser = Diagnoser(components, options)
-        self.investigator = Investigator(components, self.diagnoser.replay if options.replays else None)
-        #: Whether any stretch of bad data is waited out, as where the user has set no limits.
-        self.waits_for_good_data = False
+        self.investigator = Investigator(components, self.diagnoser)
+        #: Set where the run must not end its script.
+        self.lost_run: LostRun | None = None
         self._is_waiting = False
         self._warned_of_evaluation = False
         self._last_good: MicroBatch | None = None
+        #: The values and places that are known to be harmless, and whether each has had its warning.
+        self._harmless: dict[tuple[str | None, str | None], bool] = {}
+        self._held_scheduler = False
+
+    def leave_script_running(self, is_only_run: Callable[[], bool]) -> None:
+        """Past the limits on skips, wait for good data or report the run as lost, in place of stopping it."""
+        self.lost_run = LostRun(self._state.log, self._components.ranks, is_only_run)
 
     def close(self) -> None:
         self._last_good = None
@@ -57,6 +72,8 @@ class ActionRunner:
         """Take in a step whose update has landed, and respond if the loss has spiked or diverged."""
         state, metrics = self._state, step.metrics
         state.skips.in_a_row = 0
+        if self.lost_run:
+            self.lost_run.note_update(is_past_limits=state.skips.is_past_limits(self._options))
         self._last_good = step.micro_batches[-1] if step.micro_batches else None
         if metrics is None:  # another optimizer's turn, with another loss
             return
@@ -68,8 +85,10 @@ class ActionRunner:
         finding = _finding_of(event) if event else None
         if finding is None or finding.kind == "spike":
             finding = self.investigator.failed_start() or (None if state.spike_has_just_landed else finding)
-        if finding and finding.kind == "divergence" and not (finding := self.investigator.investigate(step, finding)):
-            state.detector.accept_rise(metrics.loss)
+        if finding and finding.kind == "divergence":
+            finding = self.investigator.investigate(step, finding, update_lands=True)
+            if not finding.harmful:
+                state.detector.accept_rise(metrics.loss)
         if finding:
             self.carry_out(step, *self.consider(step, finding))
 
@@ -81,27 +100,52 @@ class ActionRunner:
             assert state.recovery
             return state.recovery.plan(step.number, onset, reason, state.log.history, finding.root_cause)
 
+        can_stop = self.lost_run is None
         if finding.kind == "fault":
             skips = skips.with_fault(step.number)
+            if (
+                self.lost_run
+                and self.lost_run.was_reported
+                and (finding.damaged or skips.is_past_limits(self._options))
+            ):
+                reason = f"No update has been made for {PATIENCE_MINUTES} minutes."
+                return finding, Decision("stop", reason) if self.lost_run.is_overdue() else Decision("skip", lost=True)
             # While bad data is waited out the weights do not change, so few of those steps are worth a replay.
             is_routine = skips.in_a_row % _WAITING_STEPS_PER_REPLAY and skips.in_a_row <= MAX_WAITING_STEPS
             if self._is_waiting and state.skips.in_a_row and is_routine and not (finding.damaged or finding.applied):
-                return finding, decide(
-                    finding, step.number, skips, self._options, Possible(plan_rollback, lambda: True)
-                )
+                possible = Possible(plan_rollback, lambda: True, can_stop)
+                return finding, decide(finding, step.number, skips, self._options, possible)
             finding = self.diagnoser.explain_fault(step, finding, in_a_row=skips.in_a_row)
-        elif finding.kind == "spike" and finding.harmful:
-            finding = self.diagnoser.explain_spike(step, finding, state.spikes[step.requested[-1]].usual_norm())
-        if finding.kind in ("fault", "spike") and finding.harmful:
-            finding = self.investigator.investigate(step, finding) or finding
+            finding = self.investigator.investigate(step, finding, update_lands=False)
+        elif finding.kind == "warning" and finding.diagnosis:
+            finding = self.diagnoser.explain_fault(step, finding, in_a_row=1)
+        elif finding.kind == "spike" and finding.harmful and step.optimizer:
+            monitor, lands = state.spikes_of(step.optimizer), self._options.on_spike == "warn" or finding.clipped
+            finding = self.diagnoser.explain_spike(step, finding, monitor.usual_norm(), update_lands=lands)
+            if not lands and monitor.accepts(self.diagnoser.rows_behind(step, finding)):
+                return replace(finding, diagnosis=None), Decision("warn", _PART_OF_THE_DATA)
+            finding = self.investigator.investigate(step, finding, update_lands=lands)
 
-        possible = Possible(plan_rollback, lambda: self._can_wait_for_good_data(step, finding))
+        possible = Possible(plan_rollback, lambda: self._can_wait_for_good_data(step, finding), can_stop)
         return finding, decide(finding, step.number, skips, self._options, possible)
+
+    def is_new_warning(self, finding: Finding) -> bool:
+        """Return whether a bad value that does no harm is the first from its place."""
+        key = finding.value, finding.place
+        is_new, self._harmless[key] = not self._harmless.get(key), True
+        return is_new
+
+    def is_plain_overflow(self, step: StepState, finding: Finding) -> bool:
+        """Return whether a step with a NaN loss has overflowed only because the loss scale is too high."""
+        key = finding.value, finding.place
+        if key not in self._harmless and self.diagnoser.has_finite_gradients(step, finding):
+            self._harmless[key] = False
+        return key in self._harmless
 
     def _can_wait_for_good_data(self, step: StepState, finding: Finding) -> bool:
         # A loop that is watched by index goes over the same data again and again, as PPO does over a rollout.
         batch = micro_batch_of(step, finding).batch
-        if not (self.waits_for_good_data or (batch and not batch.holds_data and self._options.default_limits)):
+        if not (self.lost_run or (batch and not batch.holds_data and self._options.default_limits)):
             return False
         return self.diagnoser.passes(self._last_good_replay())
 
@@ -109,6 +153,8 @@ class ActionRunner:
         return next(iter(self._last_good.replays()), None) if self._last_good else None
 
     def can_rewind_rng(self, step: StepState, finding: Finding) -> bool:
+        if self._state.log.is_lost:
+            return False
         return self.diagnoser.can_rewind_rng(step, finding, self._last_good_replay(), self._state.skips.in_a_row + 1)
 
     def check_evaluation(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -121,7 +167,7 @@ class ActionRunner:
             return
         self._warned_of_evaluation = True
         components, number = self._components, self._state.next_step
-        recording, diagnosis = self.diagnoser.explain_error([replay])
+        recording, diagnosis = self.diagnoser.explain_error([replay], update_lands=True)
         incident = Incident(
             step=number,
             kind="warning",
@@ -134,19 +180,31 @@ class ActionRunner:
         capture = StepCapture(recording.inputs, recording.rng_state, components.model) if recording else None
         self._state.log.record(incident, capture)
 
-    def explain_error(self, step: StepState, error: Exception, recordings: list[Recording]) -> None:
+    def warn_of_held_scheduler(self, name: str) -> None:
+        """Say once why a scheduler was not given its metric. No other rank is needed."""
+        if not self._held_scheduler:
+            self._held_scheduler, number = True, self._state.next_step
+            message = (
+                f"Before step {number}, {name} was held: its metric is not finite, since it includes the loss of a "
+                "skipped step. It would have lowered the learning rate again and again. Leave such losses out of the "
+                "metric, which cannot pick the best checkpoint either. This is said only once."
+            )
+            ranks = [self._components.ranks.rank]
+            self._state.log.record(Incident(step=number, kind="warning", action="warn", message=message, ranks=ranks))
+
+    def explain_error(self, step: StepState, error: Exception, recordings: list[Recording], *, may_go_on: bool) -> None:
         """Attach a diagnosis to an error that a bad value has caused, and record it. No other rank is needed."""
-        if isinstance(error, TrainingDiverged) or hasattr(error, "surefoot_incident"):
+        if isinstance(error, TrainingDiverged) or hasattr(error, "surefoot_incident") or self._state.log.is_lost:
             return
         last = step.micro_batches[-1] if step.batch else MicroBatch()
         candidates = (last.replays()[:1] if last.loss_fn else []) + recordings
-        recording, diagnosis = self.diagnoser.explain_error(candidates)
+        recording, diagnosis = self.diagnoser.explain_error(candidates, update_lands=may_go_on)
         if recording is None or diagnosis is None:
             return
         components, number = self._components, self._state.next_step
         failed = StepState(number, Phase.IDLE, micro_batches=[MicroBatch(error=error, recordings={"error": recording})])
         finding = Finding(kind="fault", harm=str(error), diagnosis=diagnosis, value="error")
-        finding = self.investigator.investigate_error(failed, finding)
+        finding = self.investigator.investigate_error(failed, finding, update_lands=may_go_on)
         incident = Incident(
             step=number,
             kind="fault",
@@ -166,14 +224,19 @@ class ActionRunner:
     def carry_out(self, step: StepState, finding: Finding, decision: Decision) -> None:
         """Roll back if that was decided, and record the incident. A stop is raised by `raise_if_stopped`."""
         state, plan = self._state, decision.rollback
+        is_repeat = decision.lost and self.lost_run is not None and self.lost_run.was_reported
         if finding.kind == "fault":
             state.skips = state.skips.with_fault(step.number)
+            if self.lost_run:
+                self.lost_run.note_fault(is_lost=decision.lost)
             self._is_waiting = decision.waits
             if decision.waits:  # a stretch that is waited out does not count against the steps after it
                 state.skips.recent.clear()
         state.replays_used += finding.diagnosis is not None and finding.diagnosis.reproduced is not None
         if step.rejection and step.metrics:
             state.log.history.append(step.metrics)
+        if is_repeat:
+            return state.log.count(finding.kind, decision.action)
         sentences = [decision.reason]
         if plan:
             assert state.recovery
@@ -182,7 +245,8 @@ class ActionRunner:
             self.investigator.forget_normal_levels()
         restored = plan.snapshot_step if plan else None
         if restored is None:
-            sentences.append(_outcome(finding, decision))
+            sentences.append(_outcome(step, finding, decision))
+        sentences.append(_LOST * decision.lost)
         harm = finding.harm
         if self._components.ranks.size > 1 and finding.ranks:
             harm = f"on {_name_ranks(finding.ranks)}, {harm}"
@@ -199,9 +263,11 @@ class ActionRunner:
             onset=plan.onset if plan else finding.onset,
             restored_step=restored,
         )
-        state.log.record(incident, self._capture(step, finding) if restored is None and finding.diagnosis else None)
+        capture = self._capture(step, finding) if restored is None and finding.diagnosis else None
+        state.log.record(incident, capture, is_news=decision.lost or decision.reason == _PART_OF_THE_DATA)
         if decision.action == "stop":
             state.stop = TrainingDiverged(str(incident), incident)
+        return None
 
     def _capture(self, step: StepState, finding: Finding) -> StepCapture | None:
         components, micro_batch = self._components, micro_batch_of(step, finding)
@@ -221,14 +287,19 @@ def _finding_of(event: Event) -> Finding:
     return Finding(kind="spike", harm=harm, harmful=False, onset=event.onset)
 
 
-def _outcome(finding: Finding, decision: Decision) -> str:
+def _outcome(step: StepState, finding: Finding, decision: Decision) -> str:
     if finding.damaged:
         return "The state is damaged: resume from a checkpoint, and do not save this model."
     if finding.applied:
         return "An update of this step had been applied before that was known; its results are finite."
     if finding.kind == "fault" or decision.action == "skip":
         return "The model is unchanged."
-    if (finding.kind, decision.action) == ("spike", "warn"):
+    if finding.kind == "warning" and finding.diagnosis:
+        effect = "It does not reach the weights, so the update goes ahead." if step.phase is Phase.UPDATING else ""
+        return f"{effect} This is said only once{f' for {finding.place}' if finding.place else ''}.".lstrip()
+    if finding.clipped:
+        return "Clipping brought it down to the usual size, and the update was applied."
+    if (finding.kind, decision.action) == ("spike", "warn") and not decision.reason:
         return 'The update was applied; on_spike="skip" would drop it.'
     if (finding.kind, decision.action) == ("divergence", "warn"):
         return 'Training goes on; on_divergence="rollback" would go back and try again.'

@@ -1,6 +1,7 @@
 """Everything that it takes to undo a step."""
 
 from typing import Any
+from weakref import ref
 
 from torch.optim import Optimizer
 
@@ -18,7 +19,7 @@ class StepBackup:
 
     def __init__(self, components: TrainingComponents) -> None:
         self._components = components
-        self._updates: dict[Optimizer, SavedUpdate] = {}
+        self._updates: dict[ref[Optimizer], SavedUpdate] = {}
         self._schedulers: list[dict[str, Any]] = []
         self._settings: list[list[dict[str, Any]]] = []
         self._scaler: dict[str, Any] | None = None
@@ -50,10 +51,10 @@ class StepBackup:
         self._updates.clear()
 
     def save_update(self, optimizer: Optimizer, device: str | None = None) -> None:
-        if optimizer not in self._updates:
-            self._updates[optimizer] = SavedUpdate(optimizer, device)
+        if ref(optimizer) not in self._updates:
+            self._updates[ref(optimizer)] = SavedUpdate(optimizer, device)
 
-    def covers(self, optimizer: Optimizer) -> bool:
+    def covers(self, optimizer: ref[Optimizer]) -> bool:
         return optimizer in self._updates
 
     def restore_model(self) -> None:
@@ -61,8 +62,9 @@ class StepBackup:
         components = self._components
         if components.scaler and self._scaler is None:  # reading it syncs, so it waits for a fault
             self._scaler = components.scaler.state_dict()
-        for update in reversed(self._updates.values()):
-            update.restore()
+        for reference, update in reversed(self._updates.items()):
+            if (optimizer := reference()) is not None:
+                update.restore(optimizer)
         components.buffers.restore(nonfinite_only=not self.is_exact)
         components.drop_gradients()
         components.parallel.forget_first_step()

@@ -8,11 +8,13 @@ An adapter that has the batches calls `batch_started` and `batch_ended` around e
 iteration has called an optimizer. Without one, a step runs from a forward pass to the next update.
 """
 
+import math
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from torch.optim import Optimizer
 from surefoot._diagnosis import suspects_of
 from surefoot._guard.actions import ActionRunner
 from surefoot._guard.backup import StepBackup
+from surefoot._guard.lone_steps import LoneSteps
 from surefoot._guard.policy import Decision
 from surefoot._guard.state import GuardState
 from surefoot._guard.usage_warnings import UsageWarnings
@@ -31,6 +34,7 @@ from surefoot._monitors.pre_clip import BackwardPass, PreClipMonitor
 from surefoot._monitors.update_risk import Risk
 from surefoot._options import Options
 from surefoot._recording import Recording, recorder
+from surefoot._records import StepMetrics
 from surefoot._state.batch import KeptBatch
 from surefoot._state.components import TrainingComponents
 from surefoot._state.modules import parameters_in
@@ -41,7 +45,7 @@ from surefoot._tensors.losses import LossFunction
 # A step ends after this many micro-batches, even if no optimizer has stepped.
 _MAX_MICRO_BATCHES = 1024
 # Past this size a step lets go of its oldest batches, and a fault in one of those is not replayed.
-_MAX_KEPT_BYTES = 512 * 2**20
+_MAX_KEPT_BYTES = 64 * 2**20
 
 
 class StepController:
@@ -55,6 +59,7 @@ class StepController:
         self.warnings = UsageWarnings(components, options)
         self._finite = FiniteMonitor(components)
         self._backup = StepBackup(components)
+        self._lone = LoneSteps(components, options, self.state)
         #: The current step, or while the phase is IDLE the latest.
         self.step = StepState(0, Phase.IDLE)
         #: An adapter turns this off where a recorded call cannot be made again.
@@ -71,8 +76,10 @@ class StepController:
         self._interleaves: bool | None = None if len(components.optimizers) > 1 else False
         #: The decision on a rejected step, where the rejection came from it.
         self._decision: Decision | None = None
-        #: A harmful spike whose update is going ahead.
-        self._spike: tuple[Finding, Decision] | None = None
+        #: A spike or a bad value whose update is going ahead. It is reported once that has turned out finite.
+        self._pending: list[tuple[Finding, Decision]] = []
+        #: A bad value that the latest check has found harmless.
+        self._harmless: Finding | None = None
         self._trains_in_eval_mode = self.closed = False
 
     @property
@@ -119,6 +126,8 @@ class StepController:
             if begins:
                 self._backup.rng_state = step.batch.rng_state
                 step.micro_batches.clear()
+            else:
+                self._limit_memory()
             step.micro_batches.append(MicroBatch(step.batch, loss_fn))
             recorder.restart(batch)
             return step.batch
@@ -146,7 +155,7 @@ class StepController:
         with recorder.paused():
             self.warnings.check_optimizers()
             if self.step.delimited and self.step.phase is not Phase.IDLE:
-                self._check_forward(final=True)
+                self._check_forward(ends=True, final=True)
                 self._end()
 
     def model_needed(self) -> None:
@@ -209,6 +218,10 @@ class StepController:
 
     def backward_started(self, root: Tensor | None, *, is_scaled: bool) -> BackwardPass:
         backward = self._pre_clip.start(root, is_scaled=is_scaled)
+        if self.components.ranks.size > 1 and (
+            self.step.phase is not Phase.ACCUMULATING or self.step.gradients is None
+        ):
+            self._lone.first_backward_starting()
         self.investigator.backward_starting(root)
         return backward
 
@@ -228,8 +241,6 @@ class StepController:
         if loss is not None:
             micro_batch.loss = as_scalar("loss", loss)
             self._keep_recording(micro_batch, "loss", loss)
-        if len(step.micro_batches) > 1:
-            self._limit_memory()
 
     def gradients_normed(self, gradients: list[Tensor], norm: Tensor) -> None:
         """Gradient clipping has computed a norm. A loop that does so is spared one read of its gradients."""
@@ -263,8 +274,8 @@ class StepController:
         self._withhold(error)
         return True
 
-    def raised(self, error: BaseException, recording: Recording | None) -> None:
-        """Explain an error that is on its way to the user, if it comes from a NaN."""
+    def raised(self, error: BaseException, recording: Recording | None, *, ends_run: bool = False) -> None:
+        """Explain an error that is on its way to the user, if it comes from a NaN. The loop may yet catch it."""
         if is_sandboxed():
             return
         with recorder.paused():
@@ -273,7 +284,8 @@ class StepController:
             elif self.step.phase is not Phase.REJECTED and (suspects := suspects_of(error)) is not None:
                 self.interrupted()
                 recordings = filter(None, [recording, *map(recorder.capture, suspects)])
-                self.actions.explain_error(self.step, error, list(filter(self._is_ours, recordings)))
+                ours = list(filter(self._is_ours, recordings))
+                self.actions.explain_error(self.step, error, ours, may_go_on=not (ends_run or suspects))
                 if hasattr(error, "surefoot_incident"):  # a loop that catches it starts afresh
                     recorder.restart()
 
@@ -290,12 +302,13 @@ class StepController:
         self.warnings.note_step()
         self.thread = threading.get_ident()
         self._trains_in_eval_mode = not self.components.is_training()
-        if not step.delimited and (optimizer in step.requested or (has_closure and step.requested)):
+        if not step.delimited and (step.has_requested(optimizer) or (has_closure and step.requested)):
             self._end()
         if self.step.phase is Phase.IDLE:
             self._begin(delimited=False, exact=has_closure)
         if not self.step.delimited:
-            if self.components.ranks.size > 1 and not self.step.requested:
+            is_first = self.components.ranks.size > 1 and not self.step.requested
+            if is_first and not self._lone.is_alone(self.step, updates=True):
                 self.actions.prepare_step()
             self.state.raise_if_stopped()
         if moves_weights_first and self.step.phase is not Phase.REJECTED:
@@ -305,16 +318,21 @@ class StepController:
     def check_update(self, optimizer: Optimizer, *, overflow: bool = False) -> bool:
         """Return whether the update may go ahead. This is the step's one sync and one collective."""
         step, stats = self.step, None
+        if self._lone.is_alone(step, updates=True):
+            return self._check_alone(optimizer, overflow=overflow)
         has_new_gradients = step.phase is Phase.ACCUMULATING
         if step.phase is not Phase.REJECTED:
-            if step.updated and (step.phase is Phase.ACCUMULATING or optimizer in step.updated):
+            if step.updated and (step.phase is Phase.ACCUMULATING or ref(optimizer) in step.updated):
                 self._interleaves = True
             stats = self._check(optimizer, overflow=overflow)
-        is_first_call = optimizer not in step.requested
+            self.components.masks.has_been_checked = True
+        is_first_call = not step.has_requested(optimizer)
         if is_first_call:
-            step.requested.append(optimizer)
+            step.requested.append(ref(optimizer))
         if stats and step.phase is not Phase.REJECTED:
             step.phase, self._risk = Phase.APPLIED if stats.overflow else Phase.UPDATING, stats.risk
+            if not stats.overflow:
+                self._pending += self._warnings_of_bad_value()
             if is_first_call and has_new_gradients and not stats.overflow:
                 self._check_for_spike(optimizer, stats)
             for warning in self.investigator.review(step, optimizer) if is_first_call and not step.rejection else ():
@@ -331,21 +349,22 @@ class StepController:
         """Leave the model clean, or raise `TrainingDiverged`."""
         step, optimizers = self.step, self.components.optimizers
         self.state.lr_backoff.release()
-        spike, self._spike = self._spike, None
+        pending, self._pending = self._pending, []
         if step.phase is Phase.UPDATING:
             suspicious = self._risk is not Risk.NONE and self._finite.update_is_suspicious(optimizer)
-            if suspicious and (finding := locate.after_update(self.components)):
+            if suspicious and (finding := locate.after_update(self.components, step)):
                 self._reject(finding)
             else:
                 self._finite.mark_state_verified(optimizer)
+                for each in pending:
+                    self.actions.carry_out(step, *each)
                 step.phase = Phase.APPLIED
-                step.updated += [optimizer] * (optimizer not in step.updated)
+                step.updated += [ref(optimizer)] * (ref(optimizer) not in step.updated)
                 if self._interleaves is None and step.delimited and len(step.updated) == len(optimizers):
                     self._interleaves = False
                 self.warnings.note_update(step)
-                if spike:
-                    self.actions.carry_out(step, *spike)
                 self.investigator.note_update(step, optimizer)
+        self.state.log.note_update(landed=ref(optimizer) in step.updated and not step.rejection)
         self._undo_if_rejected()
         if not step.delimited:
             recorder.restart()
@@ -358,7 +377,7 @@ class StepController:
         """The update has raised. It is over and is not counted, in case the loop catches the error and goes on."""
         self.interrupted()
         if self.step.phase is Phase.UPDATING:
-            self.step.phase, self._spike = Phase.APPLIED, None
+            self.step.phase, self._pending = Phase.APPLIED, []
             if not self.step.delimited:
                 recorder.restart()
 
@@ -405,7 +424,8 @@ class StepController:
 
     def _begin(self, *, delimited: bool, exact: bool) -> None:
         self.components.refuse_join()
-        if delimited or self.components.ranks.size == 1:  # one rank may call its model alone, but never its optimizer
+        ranks = self.components.ranks
+        if ranks.size == 1 or (delimited and ranks.are_connected):  # one rank may call its model alone
             self.actions.prepare_step()
         # Once a forward pass may have run, the buffers from the end of the last step are the best that there is.
         if exact:
@@ -429,6 +449,7 @@ class StepController:
     def _next_micro_batch(self) -> MicroBatch:
         micro_batches = self.step.micro_batches
         micro_batches[-1].buffers = self.components.buffers.suspicion()
+        self._limit_memory()
         micro_batches.append(MicroBatch(self.step.batch, micro_batches[-1].loss_fn))
         return micro_batches[-1]
 
@@ -447,7 +468,7 @@ class StepController:
             if step.requested and not alone:
                 self.warnings.observed_too_late()
             elif is_over or check:
-                self._check_forward()
+                self._check_forward(ends=is_over)
         step.batch = None
         if is_over or self.state.stop:
             self._end()
@@ -464,8 +485,8 @@ class StepController:
                 self._backup.save(exact=True)
                 step.micro_batches = [MicroBatch(observed=observed, recordings=step.micro_batches[-1].recordings)]
                 if step.number:
-                    step.updated, step.number = list(self.components.optimizers), step.number - 1
-                self._check_forward()
+                    step.updated, step.number = list(map(ref, self.components.optimizers)), step.number - 1
+                self._check_forward(ends=True)
             if step.phase is Phase.ACCUMULATING:
                 step.phase = Phase.IDLE
                 return
@@ -499,33 +520,65 @@ class StepController:
         self._pre_clip.catch_up()
         step.micro_batches[-1].flags += recorder.take_flags()
         slots = self._finite.measure(step, optimizer, overflow)
-        followed = None if optimizer in step.requested else optimizer  # a closure may be called many times
+        followed = None if step.has_requested(optimizer) else optimizer  # a closure may be called many times
         slots = self.components.ranks.mean(slots | self.investigator.measure(followed) if followed else slots)
         stats = self._finite.judge(step, optimizer, slots, final=final)
+        finding = locate.before_update(self.components, step, optimizer, stats, self.options)
+        is_fault = finding is not None and finding.kind == "fault"
+        if finding and is_fault and stats.overflow and not (stats.suspicious or self.options.on_fault == "stop"):
+            # If the scale were kept after such a step, as after a fault, it would never fall to one that works.
+            is_fault = stats.scale <= self.options.min_scale or not self.actions.is_plain_overflow(step, finding)
+        if (stats.has_bad_value or stats.suspicious) and not is_fault:
+            stats = stats._replace(metrics=_finite_part(stats))
         if followed:
-            self.investigator.note_stats(followed, stats, slots)
+            self.investigator.note_stats(followed, stats, slots, is_fault=is_fault)
         if step.metrics and step.metrics.lr is not None:
             step.metrics = step.metrics._replace(loss=stats.metrics.loss) if slots["observed_losses"] else step.metrics
         elif optimizer is None or self.state.follows(optimizer):
             step.metrics = stats.metrics
-        if finding := locate.before_update(self.components, step, optimizer, stats, self.options.min_scale):
+        self._harmless = finding if finding and finding.kind == "warning" else None
+        if finding and is_fault:
             self._reject(finding)
         return stats
 
-    def _check_forward(self, *, final: bool = False) -> None:
-        if self.step.phase is Phase.ACCUMULATING:
-            self._check(None, final=final)
-            self._undo_if_rejected()
+    def _check_forward(self, *, ends: bool = False, final: bool = False) -> None:
+        """Check the passes so far. `ends` says that the step does, and `final` that its gradients are left over."""
+        step = self.step
+        if step.phase is not Phase.ACCUMULATING:
+            return
+        if self._lone.is_alone(step, updates=False):
+            self.interrupted()
+            return
+        self._check(None, final=final)
+        for warning in self._warnings_of_bad_value() if ends else ():
+            self.actions.carry_out(step, *warning)
+        self._undo_if_rejected()
+
+    def _warnings_of_bad_value(self) -> list[tuple[Finding, Decision]]:
+        finding, self._harmless = self._harmless, None
+        return [self.actions.consider(self.step, finding)] if finding and self.actions.is_new_warning(finding) else []
+
+    def _check_alone(self, optimizer: Optimizer, *, overflow: bool) -> bool:
+        """Check a step that the other ranks do not take, and forget it."""
+        step = self.step
+        self._pre_clip.catch_up()
+        step.micro_batches = step.micro_batches or [MicroBatch()]
+        step.micro_batches[-1].flags += recorder.take_flags()
+        step.rejection = self._lone.check(step, optimizer, self._finite, self._backup, overflow=overflow)
+        step.phase, step.batch, step.delimited, step.micro_batches = Phase.IDLE, None, False, []
+        self._withheld_errors.close()
+        self._backup.save(exact=False)
+        return step.rejection is None
 
     def _check_for_spike(self, optimizer: Optimizer, stats: StepStats) -> None:
         step = self.step
-        if not (finding := self.state.spikes[optimizer].judge(stats.metrics)):
+        if not (finding := self.state.spikes_of(optimizer).judge(stats.metrics, stats.applied_norm)):
             return
         finding, decision = self.actions.consider(step, finding)
         if decision.action == "skip":
             self._reject(finding, decision)
-        else:  # it is reported once the update has turned out finite
-            self._spike = finding, decision
+        else:
+            self._pending.append((finding, decision))
 
     def _reject(self, finding: Finding, decision: Decision | None = None) -> None:
         step = self.step
@@ -577,8 +630,16 @@ class StepController:
             step.micro_batches[:-1] = [earlier for earlier in step.micro_batches[:-1] if earlier.observed]
 
     def _limit_memory(self) -> None:
+        """Call before a further micro-batch, whose batch the loop holds in any case."""
         micro_batches = self.step.micro_batches
-        del micro_batches[:-_MAX_MICRO_BATCHES]
+        del micro_batches[: -_MAX_MICRO_BATCHES + 1]
         each = micro_batches[-1].nbytes()
-        if each and (oldest := len(micro_batches) - 2 - _MAX_KEPT_BYTES // each) >= 0:
+        if each and (oldest := len(micro_batches) - 1 - _MAX_KEPT_BYTES // each) >= 0:
             micro_batches[oldest].forget_inputs()
+
+
+def _finite_part(stats: StepStats) -> StepMetrics:
+    """Return a step's metrics without the bad values that have done no harm, since they say nothing of the run."""
+    step, loss, norm, lr = stats.metrics
+    norms = (each for each in (norm, stats.applied_norm) if each is not None and math.isfinite(each))
+    return StepMetrics(step, loss if math.isfinite(loss or 0) else None, norm and next(norms, None), lr)

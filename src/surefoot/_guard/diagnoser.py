@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,9 @@ from surefoot._compat.graph import TRACING
 from surefoot._data import RowTracker, merge_rows
 from surefoot._diagnosis import NOT_REPRODUCED, diagnose_step, find_samples
 from surefoot._options import Options
-from surefoot._recording import Recording, recorder
+from surefoot._recording import Recording, possible_side_effect, recorder
 from surefoot._records import Diagnosis
+from surefoot._state.checksums import checksums
 from surefoot._state.components import TrainingComponents
 from surefoot._state.rng import RNGState
 from surefoot._state.sandbox import sandboxed
@@ -55,19 +56,35 @@ class Diagnoser:
         self._kinds: Counter[tuple[Any, ...]] = Counter()
         self._needs_search: set[tuple[Any, ...]] = set()
 
+    def obstacle_to(self, recording: Recording, *, update_lands: bool) -> str | None:
+        """Say why a recording must not be replayed. Where the update lands, a replay must be sure to leave no trace."""
+        if not self._options.replays:
+            return "replays are turned off"
+        if not update_lands:
+            return None
+        if self._components.parallel.sharded:
+            return "the model is sharded"
+        return possible_side_effect(recording, self._components.model)
+
+    def _allowed(self, replays: list[Recording], *, update_lands: bool) -> list[Recording]:
+        with logged_failure():
+            return [each for each in replays if not self.obstacle_to(each, update_lands=update_lands)]
+        return []
+
     def explain_fault(self, step: StepState, finding: Finding, *, in_a_row: int) -> Finding:
-        """Return the finding with the operation, line and samples, as far as a replay shows them."""
+        """Return a fault, or a warning of a bad value, with the operation, line and samples that a replay shows."""
         components, seen = self._components, finding.diagnosis
         if seen is None or finding.damaged or not (self._options.replays and TRACING):
             return finding
         if seen.phase == "optimizer" and components.parallel.sharding.is_flat:  # its update cannot be tried on copies
             return finding
-        replays = micro_batch_of(step, finding).replays(finding.value)
+        update_lands = finding.kind != "fault"
+        replays = self._allowed(micro_batch_of(step, finding).replays(finding.value), update_lands=update_lands)
         if components.parallel.sharded:
             # Its replay has collectives, so every rank must run one, and none may leave it with an error.
             can_replay = finding.value != "error" and bool(replays) and _is_readable(replays[0])
             replays = replays[: all(components.ranks.gather(can_replay).values())]
-        optimizers = step.requested[-1:] if seen.phase == "optimizer" else []
+        optimizers = [step.optimizer] if step.optimizer and seen.phase == "optimizer" else []
         found, is_healthy, gap = None, False, None
         with logged_failure():
             for recording in replays:
@@ -78,7 +95,7 @@ class Diagnoser:
                 if found := self._trace(recording, optimizers, same_inputs=gap is None, in_a_row=in_a_row):
                     break
             is_healthy = bool(replays) and found is None
-            if found and found.dataset_indices and not components.parallel.sharded:
+            if found and found.dataset_indices and not (components.parallel.sharded or update_lands):
                 found = merge_rows(found, self._later_faults(step, finding, in_a_row))
 
         reports = components.ranks.gather((found, is_healthy, gap))
@@ -134,7 +151,7 @@ class Diagnoser:
     def _with_rows(self, diagnosis: Diagnosis, recording: Recording) -> Diagnosis:
         return self.rows.add_rows(diagnosis, recording.inputs, show=self._options.save_batch)
 
-    def explain_spike(self, step: StepState, finding: Finding, usual_norm: float) -> Finding:
+    def explain_spike(self, step: StepState, finding: Finding, usual_norm: float, *, update_lands: bool) -> Finding:
         """Return a harmful spike with the rank, the micro-batch and the samples whose gradient is far out."""
         components = self._components
         totals = read([0.0 if batch.gradients is None else batch.gradients for batch in step.micro_batches])
@@ -143,9 +160,9 @@ class Diagnoser:
         rank = max(peaks, key=peaks.__getitem__)
         finding = replace(finding, ranks=(rank,), micro_batch=peaks[rank][1])
         diagnosis = Diagnosis(harm=finding.harm)
-        if rank == components.ranks.rank and self._options.replays and not components.parallel.sharded:
+        if rank == components.ranks.rank and not components.parallel.sharded:
             with logged_failure():
-                for recording in micro_batch_of(step, finding).replays()[:1]:
+                for recording in self._allowed(micro_batch_of(step, finding).replays(), update_lands=update_lands)[:1]:
                     if samples := self._samples_behind_spike(recording, usual_norm):
                         diagnosis = self._with_rows(
                             replace(diagnosis, samples=samples, cause="batch", hint=_OUTLIERS), recording
@@ -159,10 +176,12 @@ class Diagnoser:
         model = self._components.model
         return find_samples(model, recording.inputs, lambda part: not self._run(recording, part)[1] <= threshold)
 
-    def explain_error(self, recordings: list[Recording]) -> tuple[Recording | None, Diagnosis | None]:
+    def explain_error(
+        self, recordings: list[Recording], *, update_lands: bool
+    ) -> tuple[Recording | None, Diagnosis | None]:
         """Return the first of the recordings that shows a bad value on this rank, and where that came from."""
-        if self._options.replays and not self._components.parallel.sharded:
-            for recording in recordings:
+        if not self._components.parallel.sharded:
+            for recording in self._allowed(recordings, update_lands=update_lands):
                 with suppress(Exception):  # the error has another cause, and has simply come again
                     if found := self._trace(recording, [], same_inputs=recording.gap is None, in_a_row=1):
                         return recording, found
@@ -195,6 +214,28 @@ class Diagnoser:
         if all(ranks.gather(recording is not None).values()) and recording and self._options.replays:
             answer = self._passes(recording)
         return all(ranks.gather(answer).values())
+
+    def has_finite_gradients(self, step: StepState, finding: Finding) -> bool:
+        """Return whether, on every rank, a pass whose loss is not finite has finite gradients without a loss scale."""
+        answer = self._components.ranks.rank not in finding.ranks
+        if not (answer or self._components.parallel.sharded):
+            with suppress(Exception):  # a function has rejected a bad value
+                for recording in self._allowed(micro_batch_of(step, finding).replays(), update_lands=False)[-1:]:
+                    answer = math.isfinite(self._run(recording, recording.inputs)[1])
+        return all(self._components.ranks.gather(answer).values())
+
+    def rows_behind(self, step: StepState, finding: Finding) -> Hashable:
+        """Return a value that is equal for findings that the same rows have caused, and the same on every rank."""
+        diagnosis, rows = finding.diagnosis or Diagnosis(), step.number
+        if diagnosis.dataset_indices:
+            return tuple(diagnosis.dataset_indices)
+        with logged_failure():
+            for recording in micro_batch_of(step, finding).replays()[:1]:
+                tensors, samples = batch_tensors(recording.inputs), diagnosis.samples
+                if samples:
+                    tensors = [tensor[samples] for tensor in tensors if tensor.dim() and len(tensor) > max(samples)]
+                rows = hash(tuple(checksums(tensors))) if tensors else rows
+        return self._components.ranks.gather(rows)[finding.ranks[0]]
 
     def _passes(self, recording: Recording) -> bool:
         try:

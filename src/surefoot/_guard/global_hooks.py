@@ -27,11 +27,11 @@ from surefoot._state.sandbox import is_sandboxed
 
 class Listener(Protocol):
     controller: StepController
-    outer: dict[Optimizer, Optimizer]
 
+    def outer(self, optimizer: Any) -> Optimizer | None: ...
     def close(self) -> None: ...
     def scaler_step(self, step: Callable[[], Any], scaler: GradScaler, optimizer: Optimizer) -> Any: ...
-    def holds(self, scheduler: LRScheduler) -> bool: ...
+    def holds(self, scheduler: LRScheduler, metric: Any) -> bool: ...
 
 
 class _Thread(threading.local):
@@ -77,7 +77,7 @@ def _with_subclasses(kind: Any) -> Iterator[type]:
 
 def listener_of(optimizer: object) -> Listener | None:
     """Return the hooks of the guard that has this optimizer, if one does."""
-    return next((listener for listener in list(_listeners) if any(optimizer is own for own in listener.outer)), None)
+    return next((listener for listener in list(_listeners) if listener.outer(optimizer) is not None), None)
 
 
 def _outermost(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -166,7 +166,7 @@ def _scheduler_step(step: Callable[..., None], scheduler: LRScheduler, *args: An
     if _thread.is_busy or getattr(scheduler, "last_epoch", -1) < 0:
         return step(scheduler, *args, **kwargs)
     listener = listener_of(getattr(scheduler, "optimizer", None))
-    if not (listener and listener.holds(scheduler)):
+    if not (listener and listener.holds(scheduler, args[0] if args else kwargs.get("metrics"))):
         _outermost(step, scheduler, *args, **kwargs)
     return None
 

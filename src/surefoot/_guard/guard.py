@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence, Sized
 from dataclasses import fields
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -22,7 +23,9 @@ from surefoot._tensors.losses import require_loss_fn
 T = TypeVar("T")
 
 #: Each is told of every new guard.
-observers: list[Callable[["Guard", StepController], None]] = []
+observers: list[Callable[[Hooks], None]] = []
+#: The guard through which the program sees each set of hooks, by their id.
+_guards: "WeakValueDictionary[int, Guard]" = WeakValueDictionary()
 
 
 class Guard:
@@ -37,8 +40,9 @@ class Guard:
     Args:
         model: A module, or a list or dict of them; None for an optimizer over bare tensors.
         optimizer: An optimizer, or a list of them.
-        on_fault: For NaN or infinity. "stop" raises `TrainingDiverged`. "skip" drops the step, and stops after
-            too many. "rollback" skips, then goes back to a snapshot, then stops.
+        on_fault: "stop" raises `TrainingDiverged` at any NaN or infinity. "skip" drops a step that would leave one
+            in the model or the optimizer, and stops after too many. "rollback" skips, then goes back to a
+            snapshot, then stops.
         on_divergence: For a loss that rises and stays high: "warn", "stop", "rollback" or "ignore".
         on_spike: For a step whose finite loss or gradient is far enough out to do harm: "warn" or "skip".
         record: False turns the recording off. Updates are still checked and skipped.
@@ -92,11 +96,16 @@ class Guard:
         options = Options(**{option.name: arguments[option.name] for option in fields(Options)})
         with recorder.paused():
             components = TrainingComponents(model, optimizer, scheduler, scaler, process_group, extra_state)
-            self._controller = StepController(components, options)
-        self._hooks = Hooks(self._controller)
-        self._hooks.guard = self
+            controller = StepController(components, options)
+        self._hold(Hooks(controller))
         for observer in observers:
-            observer(self, self._controller)
+            observer(self._hooks)
+
+    def _hold(self, hooks: Hooks) -> None:
+        """The hooks work without this object, and only it keeps the optimizers and schedulers alive."""
+        self._hooks, self._controller, components = hooks, hooks.controller, hooks.controller.components
+        self._held = components.optimizers, components.given_schedulers
+        _guards[id(hooks)] = self
 
     @property
     def incidents(self) -> list[Incident]:
@@ -189,7 +198,7 @@ class Guard:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and not self._controller.closed:
-            self._controller.raised(error, recorder.capture(None))
+            self._controller.raised(error, recorder.capture(None), ends_run=True)
         self.close()
         if error is None:  # a stop cannot be raised from a loop that was left by `break`
             self._controller.raise_if_stopped()
@@ -206,6 +215,14 @@ def attach(model: Models | None, optimizer: Any, **options: Any) -> tuple[Guard,
     """Build a guard for an adapter, with the controller to which the adapter reports its events."""
     guard = Guard(model, optimizer, **options)
     return guard, guard._controller
+
+
+def guard_of(hooks: Hooks) -> Guard:
+    """Return the guard that has these hooks, or a new object for it if the program has kept none."""
+    if (guard := _guards.get(id(hooks))) is None:
+        guard = Guard.__new__(Guard)
+        guard._hold(hooks)
+    return guard
 
 
 def check_options(owner: str, options: dict[str, Any]) -> None:

@@ -1,16 +1,20 @@
 """Reports the updates of one guard's optimizers to its controller, and withholds those that it rejects."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+from weakref import finalize, ref
 
 import torch
 from torch.amp import GradScaler
 from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.hooks import RemovableHandle
 
+from surefoot._compat.attributes import run_last
 from surefoot._compat.deepspeed import ZeRO
 from surefoot._guard import global_hooks
 from surefoot._guard.controller import StepController
@@ -33,52 +37,69 @@ class Hooks:
     move the weights or count the step, so their `step` is wrapped, and for a rejected update it is never called.
     """
 
-    #: The guard lives as long as its hooks do, so that `auto` can list it without holding it.
-    guard: object
-
     def __init__(self, controller: StepController) -> None:
         self.controller = controller
         #: The guarded optimizer that each one is, or is inside of.
-        self.outer: dict[Optimizer, Optimizer] = {}
+        self._outer: dict[ref[Optimizer], ref[Optimizer]] = {}
         self._undo = ExitStack()
-        self._undo.callback(GUARDED.difference_update, self.outer)
-        self._updates: Counter[Optimizer] = Counter()
+        self._updates: Counter[ref[Optimizer]] = Counter()
         #: For each scheduler, the update that it last followed, and whether it had followed the one before.
         self._followed: dict[int, tuple[int, bool]] = {}
+        #: For each scheduler that is given a metric, how many steps had been skipped when it last was.
+        self._skips_seen: dict[int, int] = {}
         self._is_wrapping = self._is_paused = False
         self._uncompiled = torch.compiler.disable(lambda function, *args: function(*args))
         for optimizer in controller.components.optimizers:
-            self.add_optimizer(optimizer)
+            self._add_optimizer(optimizer)
         if controller.options.record:
             self._undo.callback(recorder.subscribe(controller).remove)
             recorder.forget(controller.components.parameters())
         self._undo.callback(global_hooks.add(self))
+        for optimizer in controller.components.optimizers:
+            watcher = finalize(optimizer, _optimizer_freed, ref(self))
+            watcher.atexit = False
+            self._undo.callback(watcher.detach)
 
-    def add_optimizer(self, optimizer: Optimizer) -> None:
+    def outer(self, optimizer: Any) -> Optimizer | None:
+        """Return the guarded optimizer that this one is or is inside of, if there is one."""
+        found = self._outer.get(ref(optimizer)) if isinstance(optimizer, Optimizer) else None
+        return found() if found else None
+
+    def _add_optimizer(self, optimizer: Optimizer) -> None:
         for each in (optimizer, *inner_optimizers(optimizer)):
             if earlier := global_hooks.listener_of(each):  # as when a notebook's cell is run again
                 earlier.close()
-            self.outer[each] = optimizer
+            self._outer[ref(each)] = ref(optimizer)
             GUARDED.add(each)
             if zero := self.controller.components.zero:
                 self._hook_engine(zero)
-            elif self._needs_wrapping(each):
+            elif _needs_wrapping(optimizer):
                 self._undo.callback(self._wrap_step(each))
             else:
-                self._undo.enter_context(each.register_step_pre_hook(torch.compiler.disable(self._pre_hook)))
+                check = self._undo.enter_context(each.register_step_pre_hook(torch.compiler.disable(self._pre_hook)))
                 self._undo.enter_context(each.register_step_post_hook(torch.compiler.disable(self._post_hook)))
-                self._undo.callback(wrap(each, "step", self._report))  # no hook is called when a step raises
+                self._undo.callback(wrap(each, "step", functools.partial(self._hooked_step, check)))
+
+    def release(self) -> None:
+        """Once no optimizer is left, undo the hooks, whose reference cycles would keep the model until a collection."""
+        if not self.controller.components.optimizers:
+            self._undo.close()
+            recorder.clear()
 
     def close(self) -> None:
         self._pause(False)
+        if not self.controller.closed:  # by now a newer guard may have them
+            GUARDED.difference_update(filter(None, (reference() for reference in self._outer)))
         self.controller.close()
         self._undo.close()
 
-    def _needs_wrapping(self, optimizer: Optimizer) -> bool:
-        return not type(self.outer[optimizer]).__module__.startswith("torch.optim.")
-
     def _wrap_step(self, optimizer: Optimizer) -> Callable[[], None]:
-        return wrap(optimizer, "step", functools.partial(self._step, self.outer[optimizer]))
+        return wrap(optimizer, "step", functools.partial(self._step, self._outer[ref(optimizer)]))
+
+    def _hooked_step(self, check: RemovableHandle, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            run_last(check)  # another hook may repair the gradients
+        return self._report(step, *args, **kwargs)  # no hook is called when a step raises
 
     def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         rest, kwargs = self._start(optimizer, args[1:], kwargs)
@@ -87,8 +108,8 @@ class Hooks:
     def _post_hook(self, optimizer: Optimizer, *_: object) -> None:
         self._end(optimizer)
 
-    def _step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_wrapping:  # a wrapper calls the optimizer inside it
+    def _step(self, outer: ref[Optimizer], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_wrapping or (optimizer := self._uncompiled(outer)) is None:  # a wrapper calls the one inside it
             return step(*args, **kwargs)
         result, self._is_wrapping = None, True
         try:
@@ -110,7 +131,7 @@ class Hooks:
         closure = closure if callable(closure) else None
         has_gradients = closure is not None and any(p.grad is not None for p in parameters_of(optimizer))
         moves_first = isinstance(optimizer, LBFGS) or (has_gradients and bool(inner_optimizers(optimizer)))
-        self._updates[optimizer] += 1
+        self._updates[ref(optimizer)] += 1
         self._pause(True)
         self._report(
             self.controller.update_started, optimizer, has_closure=bool(closure), moves_weights_first=moves_first
@@ -166,7 +187,7 @@ class Hooks:
         controller, engine, optimizer = self.controller, zero.engine, zero.optimizer
 
         def update(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._updates[optimizer] += 1
+            self._updates[ref(optimizer)] += 1
             self._report(controller.update_started, optimizer, has_closure=False, moves_weights_first=False)
             result = self._report(step, *args, **kwargs)
             self._report(controller.update_ended, optimizer)
@@ -188,27 +209,41 @@ class Hooks:
 
     def scaler_step(self, step: Callable[[], Any], scaler: GradScaler, optimizer: Optimizer) -> Any:
         """On an overflow a scaler never calls an unfused optimizer, so that update is reported from here."""
-        controller, outer = self.controller, self.outer[optimizer]
+        controller, outer = self.controller, self.outer(optimizer) or optimizer
         controller.components.scaler = scaler
-        updates, result = self._updates[outer], None
+        updates, result = self._updates[ref(outer)], None
         # A scaler refuses an optimizer whose gradients are gone, as they are after a fault at an earlier one.
         if not controller.skipped or any(p.grad is not None for p in parameters_of(optimizer)):
             with ExitStack() as stack, recorder.paused():
-                if self._needs_wrapping(optimizer):  # Accelerate puts back the `step` that it first saw
+                if _needs_wrapping(outer):  # Accelerate puts back the `step` that it first saw
                     stack.callback(self._wrap_step(optimizer))
                 result = self._report(step)
-        if self._updates[outer] == updates:
-            self._updates[outer] += 1
+        if self._updates[ref(outer)] == updates:
+            self._updates[ref(outer)] += 1
             self._pause(True)
             self._report(controller.update_started, outer, has_closure=False, moves_weights_first=False)
             self._report(controller.check_update, outer, overflow=True)
             self._end(outer)
         return result
 
-    def holds(self, scheduler: LRScheduler) -> bool:
-        """Note a scheduler's step, and return whether it belongs to a skipped update. One per epoch never does."""
+    def holds(self, scheduler: LRScheduler, metric: Any) -> bool:
+        """Note a scheduler's step, and return whether it belongs to a skipped update, or its metric includes one."""
+        if self._follows_skipped_update(scheduler):
+            return True
+        if not isinstance(scheduler, ReduceLROnPlateau) or metric is None:
+            return False
+        skips = self.controller.state.log.counts["skips"] + self.controller.state.log.counts["rollbacks"]
+        if math.isfinite(metric):
+            self._skips_seen[id(scheduler)] = skips
+        elif skips > self._skips_seen.get(id(scheduler), 0):  # a running mean keeps its NaN
+            self.controller.actions.warn_of_held_scheduler(type(scheduler).__name__)
+            return True
+        return False
+
+    def _follows_skipped_update(self, scheduler: LRScheduler) -> bool:
+        """One that steps once per epoch never does."""
         controller, step = self.controller, self.controller.step
-        update = self._updates[self.outer[scheduler.optimizer]]
+        update = self._updates[self._outer[ref(scheduler.optimizer)]]
         followed, is_per_update = self._followed.get(id(scheduler), (0, False))
         is_per_update = is_per_update if update == followed else update == followed + 1
         self._followed[id(scheduler)] = update, is_per_update
@@ -216,3 +251,12 @@ class Hooks:
             return False  # the backup restores those at the end of the iteration
         controller.components.add_scheduler(scheduler)
         return is_per_update and step.rejection is not None and not step.rejection.applied
+
+
+def _needs_wrapping(optimizer: Optimizer) -> bool:
+    return not type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _optimizer_freed(reference: ref[Hooks]) -> None:
+    if hooks := reference():
+        hooks.release()

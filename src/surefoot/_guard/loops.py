@@ -78,7 +78,7 @@ def guarded_step(
         if update(optimizers, scaler, closures, for_schedulers=bool(components.given_schedulers)):
             step_schedulers(components.given_schedulers)
     except BaseException as error:
-        controller.raised(error, recorder.capture(None))
+        controller.raised(error, recorder.capture(None), ends_run=True)
         controller.loop_left()
         raise
     controller.batch_ended()

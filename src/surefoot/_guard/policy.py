@@ -21,6 +21,8 @@ class Decision(NamedTuple):
     rollback: RollbackPlan | None = None
     #: Whether a fault is past the limits on skips, and is skipped because the weights are healthy.
     waits: bool = False
+    #: Whether the run would have been stopped, and is left to its script.
+    lost: bool = False
 
 
 class Possible(NamedTuple):
@@ -28,6 +30,8 @@ class Possible(NamedTuple):
 
     plan_rollback: Callable[[RollbackReason, int], RollbackPlan]
     can_wait_for_good_data: Callable[[], bool]
+    #: False where one run must not end the script.
+    can_stop: bool = True
 
 
 @dataclass
@@ -41,13 +45,16 @@ class SkipCounter:
         recent = [earlier for earlier in self.recent if earlier > step - RECENT_STEPS]
         return SkipCounter(self.in_a_row + 1, [*recent, step])
 
+    def is_past_limits(self, options: Options) -> bool:
+        return self.in_a_row > options.max_consecutive_skips or len(self.recent) / RECENT_STEPS > options.max_skip_share
+
 
 def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, possible: Possible) -> Decision:
     """Choose the action for a finding at `step`. If it is a fault, `skips` already counts it."""
     if finding.kind == "warning":
         return Decision("warn")
     if finding.kind == "spike":
-        return Decision(options.on_spike if finding.harmful else "record")
+        return Decision("record" if not finding.harmful else "warn" if finding.clipped else options.on_spike)
     if finding.kind == "divergence":
         if options.on_divergence == "rollback":
             return _roll_back(possible.plan_rollback("divergence", finding.onset or 0))
@@ -68,9 +75,10 @@ def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, po
         if skips.in_a_row <= MAX_WAITING_STEPS and not finding.applied and possible.can_wait_for_good_data():
             reason = "The weights still work on earlier batches, so the guard waits for good data."
             return Decision("skip", reason, waits=True)
+    decision = Decision("stop", reason)
     if options.on_fault == "rollback":
-        return _roll_back(possible.plan_rollback("damage" if finding.damaged else "skips", onset), reason)
-    return Decision("stop", reason)
+        decision = _roll_back(possible.plan_rollback("damage" if finding.damaged else "skips", onset), reason)
+    return decision if decision.action != "stop" or possible.can_stop else decision._replace(action="skip", lost=True)
 
 
 def _roll_back(plan: RollbackPlan, reason: str = "") -> Decision:

@@ -1,8 +1,9 @@
 """What the guard remembers from step to step, and its form in a checkpoint."""
 
-from collections import defaultdict
+import math
 from dataclasses import asdict
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 from torch.optim import Optimizer
 
@@ -33,11 +34,11 @@ class GuardState:
         self.skips = SkipCounter()
         self.replays_used = 0
         self.detector = Detector()
-        self.spikes: defaultdict[Optimizer, SpikeMonitor] = defaultdict(SpikeMonitor)
-        self.lr_backoff = LRBackoff(components.optimizers[0], options.rewarm_steps)
+        self._spikes: WeakKeyDictionary[Optimizer, SpikeMonitor] = WeakKeyDictionary()
+        self.lr_backoff = LRBackoff(components, options.rewarm_steps)
         self.recovery = Recovery(components, options, self.detector, self.lr_backoff) if options.rolls_back else None
-        self._last_used: dict[Optimizer, int] = {}
-        self._followed: Optimizer | None = None
+        self._last_used: dict[ref[Optimizer], int] = {}
+        self._followed: ref[Optimizer] | None = None
         #: A stop that has been decided and not yet raised.
         self.stop: TrainingDiverged | None = None
         #: The step during which a loaded state was saved, which the detector has yet to see.
@@ -71,13 +72,16 @@ class GuardState:
 
         Each optimizer may have a loss of its own.
         """
-        self._last_used[optimizer] = self.next_step
-        in_use = [each for each, step in self._last_used.items() if step >= self.next_step - _IDLE_STEPS]
-        first = min(in_use, key=self._components.optimizers.index)
+        self._last_used[ref(optimizer)] = now = self.next_step
+        known = map(ref, self._components.optimizers)
+        first = next(each for each in known if self._last_used.get(each, -math.inf) >= now - _IDLE_STEPS)
         if self._followed not in (None, first):
             self.detector.reset()
         self._followed = first
-        return optimizer is first
+        return optimizer is first()
+
+    def spikes_of(self, optimizer: Optimizer) -> SpikeMonitor:
+        return self._spikes.get(optimizer) or self._spikes.setdefault(optimizer, SpikeMonitor())
 
     def raise_if_stopped(self) -> None:
         stop, self.stop = self.stop, None
@@ -86,7 +90,7 @@ class GuardState:
 
     def forget_normal_levels(self) -> None:
         self.detector.reset()
-        self.spikes.clear()
+        self._spikes.clear()
         if self.recovery:
             self.recovery.reset_at = self.next_step
 
@@ -120,6 +124,6 @@ class GuardState:
         self.lr_backoff.load_state_dict(state["rate"])
         if self.recovery:
             self.recovery.load_state_dict(state["recovery"], self.next_step)
-        self.spikes.clear()
+        self._spikes.clear()
         for metrics in self.log.history:  # so that a spike right after a resume is seen
-            self.spikes[self._components.optimizers[0]].judge(metrics)
+            self.spikes_of(self._components.optimizers[0]).judge(metrics, metrics.grad_norm)

@@ -17,7 +17,7 @@ class UsageWarnings:
     """Gives each warning once."""
 
     def __init__(self, components: TrainingComponents, options: Options) -> None:
-        self.never_stepped = list(components.optimizers)
+        self.never_stepped = [type(optimizer).__name__ for optimizer in components.optimizers]
         #: How many updates have gone by without a loss, while a policy depends on one and none has been seen.
         self._without_loss = 0 if options.on_divergence in ("stop", "rollback") else None
         self._backward_passes = 0
@@ -33,7 +33,7 @@ class UsageWarnings:
 
     def check_optimizers(self) -> None:
         if self._backward_passes and self.never_stepped:
-            names = ", ".join(type(optimizer).__name__ for optimizer in self.never_stepped)
+            names = ", ".join(self.never_stepped)
             self._warn(
                 f"The guard has never seen its optimizer ({names}) step, so it is not protecting those updates. "
                 "Give it the same optimizer object that the loop steps."

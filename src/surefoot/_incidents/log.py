@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import nn
 
 from surefoot._data import BadSamples
 from surefoot._distributed.ranks import Ranks
-from surefoot._incidents.incident import Incident, StepCapture, from_json, repeat_key, to_json
+from surefoot._incidents.incident import Action, Incident, Kind, StepCapture, from_json, repeat_key, to_json
 from surefoot._incidents.redaction import without_previews
 from surefoot._incidents.store import IncidentStore
 from surefoot._options import Options
+from surefoot._patching import ignore
 from surefoot._records import StepMetrics
 from surefoot._records.text import printable, row_counts, steps_counted_from
 
@@ -62,21 +63,42 @@ class IncidentLog:
         #: What messages call step 0, so that they agree with a framework's own logs.
         self.first_number = 0
         self._repeats: dict[Hashable, _Repeats] = {}
+        #: Whether an update has landed in this process. None until an optimizer has been asked for one.
+        self.has_updated: bool | None = None
+        self.is_lost = False
+        #: Is called when one of those two changes.
+        self.on_change: Callable[[IncidentLog], None] = ignore
+
+    def note_update(self, *, landed: bool) -> None:
+        if not self.has_updated and landed is not self.has_updated:
+            self.has_updated = landed
+            self.on_change(self)
+
+    def note_lost(self, is_lost: bool) -> None:
+        if is_lost != self.is_lost:
+            self.is_lost = is_lost
+            self.on_change(self)
+
+    def count(self, kind: Kind, action: Action) -> None:
+        for name in (f"{kind}s", f"{action}s"):
+            if name in self.counts:
+                self.counts[name] += 1
 
     def note_frozen(self, model: nn.Module) -> None:
         """Have incidents leave out the frozen weights that stay as they are now."""
         if self._store:
             self._store.note_frozen(model)
 
-    def record(self, incident: Incident, capture: StepCapture | None = None) -> None:
-        """Add the history to the incident, and to its diagnosis how often each row has failed."""
+    def record(self, incident: Incident, capture: StepCapture | None = None, *, is_news: bool = False) -> None:
+        """Add the history to the incident, and to its diagnosis how often each row has failed.
+
+        Unless it `is_news`, a repeat of an earlier incident is logged briefly or not at all.
+        """
         incident.history = tuple(self.history)
         incident.message = steps_counted_from(self.first_number, incident.message)
         if cause := incident.root_cause:
             incident.root_cause = replace(cause, evidence=steps_counted_from(self.first_number, cause.evidence))
-        for name in (f"{incident.kind}s", f"{incident.action}s"):
-            if name in self.counts:
-                self.counts[name] += 1
+        self.count(incident.kind, incident.action)
         rows: list[int] = []
         if incident.diagnosis and incident.kind != "warning":  # a warning spoils no step, and may be of other data
             incident.diagnosis = self.bad_samples.count(incident.diagnosis)
@@ -85,7 +107,7 @@ class IncidentLog:
         speakers = incident.ranks[:_MAX_SAVING_RANKS] or self._ranks.members[:1]
         if self._store and self._ranks.rank in speakers:
             self._store.save(incident, capture)
-        text = self._text(incident, rows)
+        text = str(incident) if is_news else self._text(incident, rows)
         if self._ranks.rank == speakers[0]:
             if self._store and incident.diagnosis and rows:
                 self._store.note_rows(incident.step, incident.diagnosis)

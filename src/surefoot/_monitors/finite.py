@@ -5,6 +5,7 @@ import numbers
 import sys
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 import torch
@@ -34,8 +35,12 @@ class StepStats(NamedTuple):
     """What all ranks know after the sync."""
 
     metrics: StepMetrics
-    #: Whether something may be non-finite. Large finite values look the same, so `locate` must settle it.
+    #: The norm of the gradient as the optimizer gets it.
+    applied_norm: float | None
+    #: Whether the update may harm the state. Large finite values look the same, so `locate` must settle it.
     suspicious: bool
+    #: Whether a loss, a metric or a gradient before clipping is not finite, which need not reach the state.
+    has_bad_value: bool
     gradients_matter: bool
     #: Whether a GradScaler is about to drop this update, and its scale.
     overflow: bool
@@ -49,25 +54,27 @@ class FiniteMonitor:
     def __init__(self, components: TrainingComponents) -> None:
         self._components = components
         #: The versions of each optimizer's state after its last good update.
-        self._verified: dict[Optimizer, list[int]] = {}
+        self._verified: dict[ref[Optimizer], list[int]] = {}
 
     def measure(self, step: StepState, optimizer: Optimizer | None, overflow: bool) -> Slots:
         """Return the slots for the check before this optimizer's update or, given none, of the forward passes."""
         losses: list[DeferredScalar] = []
         observed: list[DeferredScalar] = []
+        metrics: list[DeferredScalar] = []
         others = [self._components.buffers.suspicion()]
         for micro_batch in step.micro_batches:
             if micro_batch.loss is not None:
                 losses.append(micro_batch.loss)
             others += [math.nan] if micro_batch.error else micro_batch.flags
             for name, value in micro_batch.observed:
-                (observed if name == "loss" else others).append(value)
+                (observed if name == "loss" else metrics).append(value)
         unclipped, scaler = step.gradients, self._components.scaler
         slots = {
             "loss": add(losses),
             "losses": len(losses),
             "observed_loss": add(observed),
             "observed_losses": len(observed),
+            "metrics": add(metrics),
             "others": add(others),
             "unclipped": 0.0 if unclipped is None else unclipped,
             "has_unclipped": unclipped is not None,
@@ -82,15 +89,16 @@ class FiniteMonitor:
         # A scaler judges each optimizer's overflows by themselves. Otherwise one bad gradient drops every update.
         judged = [] if components.zero else parameters if components.scaler else components.parameters()
         # State that something else has written may be finite and still senseless, such as a negative variance.
-        verified = self._verified.get(optimizer) == _state_versions(optimizer)
+        verified = self._verified.get(ref(optimizer)) == _state_versions(optimizer)
         understood = verified and update_risk.is_understood(optimizer, is_hooked=not components.zero)
         half = update_risk.any_half(parameters)
         weights: list[Tensor] = []
         if not verified or number % _FULL_SCAN_STEPS == 0:
-            weights = [p for p in parameters if p.requires_grad] + state_tensors(optimizer)
+            weights = components.masks.without([p for p in parameters if p.requires_grad]) + state_tensors(optimizer)
         elif understood:  # otherwise its results are scanned instead
             stride = min(math.ceil(len(parameters) / _WEIGHTS_PER_STEP), _MAX_WEIGHT_SCAN_STEPS) or 1
-            weights = [_rows_in_use(p, p) for p in parameters[number % stride :: stride] if p.grad is not None]
+            share = [p for p in parameters[number % stride :: stride] if p.grad is not None]
+            weights = list(map(_rows_in_use, components.masks.without(share), share))
         rates = [_scalar(group.get("lr") or 0.0) for group in optimizer.param_groups]
         return {
             "gradient": square_sum([gradient for p in judged if (gradient := p.grad) is not None]),
@@ -106,12 +114,14 @@ class FiniteMonitor:
         """Read the slots, averaged over the ranks. `final` says that no update will come for these gradients."""
         scaler, scale, overflow = self._components.scaler, slots["scale"], bool(slots["overflow"])
         gradient, unclipped = slots.get("gradient", 0.0), slots["unclipped"]
-        total = slots["loss"] + slots["observed_loss"] + slots["others"] + slots.get("weights", 0.0)
+        harm = slots["others"] + slots.get("weights", 0.0)
+        values = slots["loss"] + slots["observed_loss"] + slots["metrics"]
         gradients_matter = not (overflow and scaler) if optimizer else final and scaler is None
         # A scaler has checked its scaled gradients itself, and their squares can overflow.
         still_scaled = getattr(optimizer, "grad_scale", None) is not None
         if gradients_matter:
-            total += (0.0 if still_scaled else gradient) + (0.0 if scaler else unclipped)
+            harm += 0.0 if still_scaled else unclipped if self._components.zero and not scaler else gradient
+            values += 0.0 if scaler else unclipped
         if still_scaled:
             gradient = gradient / scale / scale if math.isfinite(gradient) else 0.0
 
@@ -134,22 +144,26 @@ class FiniteMonitor:
                 gradient=gradient,
                 weights=slots["weights"],
             )
-        return StepStats(metrics, not math.isfinite(total), gradients_matter, overflow, scale, risk)
+        # Under ZeRO the gradient is seen only before it is clipped.
+        applied = metrics.grad_norm if self._components.zero else math.sqrt(gradient)
+        suspicious, has_bad_value = not math.isfinite(harm), not math.isfinite(values)
+        return StepStats(metrics, applied, suspicious, has_bad_value, gradients_matter, overflow, scale, risk)
 
     def update_is_suspicious(self, optimizer: Optimizer) -> bool:
         """Return whether an update may have left a non-finite value on some rank. Syncs, with a collective."""
-        self._verified.pop(optimizer, None)
+        self._verified.pop(ref(optimizer), None)
+        masks = self._components.masks
         updated = [
             _rows_in_use(tensor, parameter)
             for parameter in parameters_of(optimizer)
             if parameter.requires_grad
-            for tensor in (parameter, *optimizer.state.get(parameter, {}).values())
+            for tensor in (*masks.without([parameter]), *optimizer.state.get(parameter, {}).values())
             if isinstance(tensor, Tensor)
         ]
         return not math.isfinite(self._components.ranks.mean({"updated": square_sum(updated)})["updated"])
 
     def mark_state_verified(self, optimizer: Optimizer) -> None:
-        self._verified[optimizer] = _state_versions(optimizer)
+        self._verified[ref(optimizer)] = _state_versions(optimizer)
 
 
 def as_scalar(name: str, value: Any) -> DeferredScalar:

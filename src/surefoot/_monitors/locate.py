@@ -12,11 +12,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surefoot._monitors.finite import StepStats
+from surefoot._monitors.repairs import repairs_gradients
+from surefoot._options import Options
 from surefoot._records import Diagnosis
 from surefoot._state.components import TrainingComponents
+from surefoot._state.modules import is_ordinary
 from surefoot._state.optimizer import parameters_of
 from surefoot._step import Finding, MicroBatch, StepState
-from surefoot._tensors.scan import has_nan, read, square_sum, which_finite
+from surefoot._tensors.scan import all_tensors_finite, has_nan, is_finite, read, square_sum, which_finite
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import leaves
 
@@ -48,29 +51,47 @@ class _Seen(NamedTuple):
 
 
 def before_update(
-    components: TrainingComponents, step: StepState, optimizer: Optimizer | None, stats: StepStats, min_scale: float
+    components: TrainingComponents, step: StepState, optimizer: Optimizer | None, stats: StepStats, options: Options
 ) -> Finding | None:
-    """Return the fault that the quick check suspects, or None if the values were only large."""
-    collapsed = stats.overflow and components.scaler is not None and stats.scale <= min_scale
-    if not (stats.suspicious or collapsed):
+    """Return what the quick check suspects, or None if the values were only large.
+
+    It is a fault if it would reach the state, or would have the scaler drop the update. Otherwise it is a warning.
+    """
+    is_dropped = stats.overflow and components.scaler is not None
+    collapsed = is_dropped and stats.scale <= options.min_scale
+    if not (stats.suspicious or stats.has_bad_value or collapsed):
         return None
-    # An optimizer that calls its closure again has already moved the weights.
-    seen = _bad_state(components, updated=optimizer in step.requested)
-    if seen and optimizer is None and not step.requested and step.gradients is not None:
-        harm = f"{seen.diagnosis.harm} after batch {len(step.micro_batches) - 1} of this step"
-        seen = _Seen(replace(seen.diagnosis, harm=harm, hint=_NO_UPDATE), -1)
-    seen = seen or _bad_forward(components, step)
+    is_strict = options.on_fault == "stop"
+    may_harm = is_strict or stats.suspicious or is_dropped
+    state = _bad_state(components, updated=step.has_requested(optimizer)) if may_harm else None
+    if state and optimizer is None and not step.requested and step.gradients is not None:
+        harm = f"{state.diagnosis.harm} after batch {len(step.micro_batches) - 1} of this step"
+        state = _Seen(replace(state.diagnosis, harm=harm, hint=_NO_UPDATE), -1)
+    buffers = components.buffers.newly_nonfinite() if may_harm else []
+    seen, backward = _bad_forward(step, buffers), None
     # An earlier micro-batch may have had bad gradients, which alone would have waited for the update.
     if collapsed or stats.gradients_matter or (seen and components.scaler is None):
         backward = _bad_gradients(components, step, optimizer, stats.scale if collapsed else None)
-        if backward and (seen is None or backward.micro_batch < seen.micro_batch):
-            seen = backward
-    return _agree(components, seen)
+    if backward and backward.own and not is_strict:  # a NaN loss before it has left the gradients finite
+        seen = _bad_forward(step, buffers, start=backward.micro_batch)
+    if backward and (seen is None or backward.micro_batch < seen.micro_batch):
+        seen = backward
+
+    has_bad_loss = not math.isfinite(stats.metrics.loss or 0)
+    spoils = bool(buffers or collapsed or (is_dropped and has_bad_loss)) or any(map(_was_rejected, step.micro_batches))
+    if stats.suspicious and stats.gradients_matter and optimizer and not spoils:
+        spoils = _spoils_update(components, optimizer, backward)
+        # Another optimizer's gradients may yet be cleared. If they are not, this update is undone with the step.
+        if not (spoils or is_strict or state) and not all_tensors_finite(_others_gradients(components, optimizer)):
+            seen = None
+    if state and not (is_strict or spoils or has_bad_loss) and optimizer and _accept_masks(components, step):
+        seen, state = seen or _warning_of_nan(components, state), _bad_state(components, updated=False)
+    return _agree(components, step, state or seen, is_fault=is_strict or spoils or state is not None)
 
 
-def after_update(components: TrainingComponents) -> Finding | None:
+def after_update(components: TrainingComponents, step: StepState) -> Finding | None:
     """Return the fault if an update has left a parameter or the optimizer's state non-finite."""
-    return _agree(components, _bad_state(components, updated=True))
+    return _agree(components, step, _bad_state(components, updated=True), is_fault=True)
 
 
 def with_damage(components: TrainingComponents, finding: Finding) -> Finding:
@@ -89,15 +110,61 @@ def with_damage(components: TrainingComponents, finding: Finding) -> Finding:
     return finding
 
 
-def _agree(components: TrainingComponents, seen: _Seen | None) -> Finding | None:
-    reports = {rank: seen for rank, seen in components.ranks.gather(seen).items() if seen}
+def _agree(components: TrainingComponents, step: StepState, seen: _Seen | None, *, is_fault: bool) -> Finding | None:
+    place = _place(step, seen) if seen else None
+    gathered = components.ranks.gather((seen, is_fault, place))
+    reports = {rank: seen for rank, (seen, _, _) in gathered.items() if seen}
     if not reports:
         return None
     order = {rank: (not seen.own, seen.micro_batch) for rank, seen in reports.items()}
     ranks = tuple(rank for rank in reports if order[rank] == min(order.values()))
     diagnosis, micro_batch, value, _ = reports[ranks[0]]
-    harm = str(diagnosis.harm)
-    return Finding(kind="fault", harm=harm, diagnosis=diagnosis, ranks=ranks, micro_batch=micro_batch, value=value)
+    return Finding(
+        kind="fault" if any(is_fault for _, is_fault, _ in gathered.values()) else "warning",
+        harm=str(diagnosis.harm),
+        diagnosis=diagnosis,
+        ranks=ranks,
+        micro_batch=micro_batch,
+        value=value,
+        place=gathered[ranks[0]][2],
+    )
+
+
+def _place(step: StepState, seen: _Seen) -> str | None:
+    recording = step.micro_batches[seen.micro_batch].recordings.get(seen.value or "loss")
+    return recording.place if recording and seen.micro_batch >= 0 else None
+
+
+def _was_rejected(micro_batch: MicroBatch) -> bool:
+    """Return whether a function would have raised, so that the pass has gone on with stand-in values."""
+    return micro_batch.error is not None or not math.isfinite(sum(read(micro_batch.flags)))
+
+
+def _spoils_update(components: TrainingComponents, optimizer: Optimizer, backward: _Seen | None) -> bool:
+    if components.zero:  # its gradients cannot be read any more
+        return backward is not None
+    gradients = [gradient for parameter in parameters_of(optimizer) if (gradient := parameter.grad) is not None]
+    return not all_tensors_finite(gradients) and not repairs_gradients(components, optimizer)
+
+
+def _others_gradients(components: TrainingComponents, optimizer: Optimizer) -> list[Tensor]:
+    others = [other for other in components.optimizers if other is not optimizer]
+    return [gradient for other in others for p in parameters_of(other) if (gradient := p.grad) is not None]
+
+
+def _accept_masks(components: TrainingComponents, step: StepState) -> bool:
+    """Take -inf in a parameter as a mask, and also anything that it held from the start. Return whether any was."""
+    if step.requested or components.parallel.sharding.hides_gradients:
+        return False
+    trained = [p for p in components.parameters() if p.requires_grad and is_ordinary(p) and not is_finite(p)]
+    accepted = [p for p in trained if not components.masks.has_been_checked or bool((p < math.inf).all())]
+    for parameter in accepted:
+        components.masks.accept(parameter)
+    return bool(accepted)
+
+
+def _warning_of_nan(components: TrainingComponents, state: _Seen) -> _Seen | None:
+    return state if any(map(has_nan, filter(components.masks.covers, components.parameters()))) else None
 
 
 def _bad_state(components: TrainingComponents, *, updated: bool) -> _Seen | None:
@@ -123,9 +190,9 @@ def _state(components: TrainingComponents) -> Iterator[tuple[str, str, Tensor]]:
     names = {id(parameter): name for name, parameter in components.named_parameters().items()}
     for name, weight in components.working_copies().items():
         yield name, name, weight
-    for parameter in components.parameters():
-        if parameter.requires_grad:
-            yield names[id(parameter)], names[id(parameter)], parameter
+    trained = [parameter for parameter in components.parameters() if parameter.requires_grad]
+    for parameter, values in zip(trained, components.masks.without(trained), strict=True):
+        yield names[id(parameter)], names[id(parameter)], values
     for optimizer in components.optimizers:
         for parameter in parameters_of(optimizer):
             for key, value in leaves(optimizer.state.get(parameter)):
@@ -133,9 +200,10 @@ def _state(components: TrainingComponents) -> Iterator[tuple[str, str, Tensor]]:
                     yield names[id(parameter)], f"the optimizer's {key} for {names[id(parameter)]}", value
 
 
-def _bad_forward(components: TrainingComponents, step: StepState) -> _Seen | None:
-    buffers = components.buffers.newly_nonfinite()
+def _bad_forward(step: StepState, buffers: list[tuple[str, Tensor]], start: int = 0) -> _Seen | None:
     for index, micro_batch in enumerate(step.micro_batches):
+        if index < start and math.isfinite(micro_batch.buffers) and not _was_rejected(micro_batch):
+            continue
         if bad := _bad_value(micro_batch):
             return _Seen(Diagnosis(harm=bad[1]), index, bad[0])
         if buffers and (micro_batch is step.micro_batches[-1] or not math.isfinite(micro_batch.buffers)):
@@ -177,7 +245,7 @@ def _bad_gradients(
             tensors=tuple(summarize(f"{name}.grad", gradient) for name, gradient in bad[:_TABLE_ROWS]),
         )
     elif components.scaler is None and not sharding.is_flat and _clipped_away(step, list(gradients.values())):
-        diagnosis = Diagnosis(harm="a gradient was not finite before it was clipped")
+        diagnosis = Diagnosis(harm="a gradient was not finite before it was clipped or replaced")
     elif first is not None and (collapsed_scale is not None or sharding.hides_gradients):
         diagnosis = Diagnosis(harm="a gradient is not finite")  # it may have landed in another rank's shard
     else:

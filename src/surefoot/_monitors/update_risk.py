@@ -1,6 +1,7 @@
 """Judges an update before it runs: sure to stay finite, to be checked afterwards, or worth a copy first."""
 
 import enum
+import math
 from typing import Any, TypeGuard
 
 import torch
@@ -54,6 +55,8 @@ def assess(*, understood: bool, unsafe_hparams: bool, half: bool, lr: float, gra
     """Judge from the learning rate and the squared norms of the gradient and the weights. NaN is high risk."""
     largest = _LARGEST_HALF_NORM if half else _LARGEST_NORM
     if unsafe_hparams or not abs(lr) <= _LARGEST_SETTING or not gradient * max(lr * lr, 1) <= largest**2:
+        return Risk.HIGH
+    if not math.isfinite(weights):  # a mask, which weight decay may turn into NaN
         return Risk.HIGH
     return Risk.NONE if understood and not half and weights <= _LARGEST_NORM**2 else Risk.UNKNOWN
 

@@ -2,6 +2,7 @@
 
 from surefoot._recording.recorder import recorder
 from surefoot._recording.recording import Recording
+from surefoot._recording.side_effects import possible_side_effect
 from surefoot._recording.thread import Listener
 
-__all__ = ["Listener", "Recording", "recorder"]
+__all__ = ["Listener", "Recording", "possible_side_effect", "recorder"]

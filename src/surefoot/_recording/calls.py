@@ -150,6 +150,8 @@ class Call:
     nodes = range(0)
     #: The modules that it is known to call.
     modules: tuple[nn.Module, ...] = ()
+    #: Its result and that result's version, if it is a term of a loss.
+    scalar: tuple[Tensor, int] | None = None
     #: Why a replay of it may differ.
     gap: str | None = None
 

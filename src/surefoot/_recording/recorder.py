@@ -95,6 +95,10 @@ class Recorder:
         """Forget the calls that made these tensors, or a replay would make a trained bare tensor anew."""
         self._thread().tape.forget(tensors)
 
+    def clear(self) -> None:
+        """Let go of the models that this thread has called."""
+        self._thread().tape.clear()
+
     def backward_ended(self) -> None:
         """Note that a backward pass has ended. With gradient accumulation, the next micro-batch follows."""
         if (thread := self._thread()).is_active:

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from surefoot._compat.interception import uncompiled
+from surefoot._compat.interception import uncompiled, version
 from surefoot._recording.arguments import arrays_in, replace_arrays
 from surefoot._recording.attributes import changed_attributes
-from surefoot._recording.calls import Call, Value, ancestors, size_of
+from surefoot._recording.calls import Call, Kind, Value, ancestors, size_of
 from surefoot._recording.inputs import fit_to_batch, name_inputs, starting_values
 from surefoot._recording.replay import Replay
+from surefoot._records.text import short_path
 from surefoot._state.rng import RNGState
-from surefoot._tensors.scan import has_nan, is_finite
+from surefoot._tensors.scan import has_nan, is_finite, which_finite
 
 COMPILED = "compiled code is replayed eagerly"
 
@@ -33,6 +34,16 @@ class Recording:
     def modules(self) -> list[nn.Module]:
         """The outermost modules that `loss_fn` is known to call, in or outside the model."""
         return []
+
+    @property
+    def code(self) -> list[Any]:
+        """The functions and modules that a replay runs, but for torch's own operations, and what it hands them."""
+        return [self.loss_fn]
+
+    @property
+    def place(self) -> str | None:
+        """The line that computed the first scalar that is not finite, or else the result. Syncs."""
+        return None
 
     @property
     def gap(self) -> str | None:
@@ -130,6 +141,20 @@ class CapturedRecording(Recording):
     @property
     def modules(self) -> list[nn.Module]:
         return list({id(module): module for call in self._plan.calls for module in call.modules}.values())
+
+    @property
+    def code(self) -> list[Any]:
+        calls = self._plan.calls
+        arguments = [argument for call in calls for argument in (*call.args, *call.kwargs.values())]
+        return [*(call.function for call in calls if call.kind is Kind.OPAQUE), *self.modules, *arguments]
+
+    @property
+    def place(self) -> str | None:
+        calls = ancestors(self._roots)
+        scalars = {call: call.scalar[0] for call in calls if call.scalar and version(call.scalar[0]) == call.scalar[1]}
+        bad = (call for call, finite in zip(scalars, which_finite(scalars.values()), strict=True) if not finite)
+        stack = next(bad, calls[-1]).stack
+        return f"{short_path(stack[-1][0].co_filename)}:{stack[-1][1]}" if stack else None
 
     def uses(self, parameters: list[Tensor]) -> bool:
         used = [array for call in self._plan.calls for array in arrays_in((call.args, call.kwargs))]

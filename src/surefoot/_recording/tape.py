@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._compat import graph
-from surefoot._compat.interception import shares_memory, version
+from surefoot._compat.interception import shares_memory, version, without_dispatch_modes
 from surefoot._recording.arguments import arrays_in, replace_arrays, results_in
 from surefoot._recording.attributes import note_attributes
 from surefoot._recording.calls import COPY_LIMIT, Call, Kind, Value, name_of, size_of
@@ -104,6 +104,11 @@ class Tape:
         """Have these tensors count as coming from outside."""
         for tensor in tensors:
             self._entries.pop(id(tensor), None)
+
+    def clear(self) -> None:
+        """Let go of every call, and so of the modules that they ran."""
+        self._batch = None
+        self._forget(lambda *_: False)
 
     def _forget(self, is_wanted: Callable[[Any, list[Call]], bool]) -> None:
         entries, self._entries = self._entries, {}
@@ -264,6 +269,9 @@ class Tape:
         views = (e.memory for a, e in operands if isinstance(a, Tensor) and shares_memory(a, tensor))
         memory = next((memory for memory in views if memory.version == version(tensor)), None)
         self._enter(tensor, value, memory)
+        if value.requires_grad and not value.shape and memory is None and type(tensor) is Tensor and not tensor.dim():
+            with without_dispatch_modes():
+                call.scalar = tensor.detach(), version(tensor)
         if call.kind is Kind.SOURCE:
             value.is_data = True
             value.keep(tensor, -1)

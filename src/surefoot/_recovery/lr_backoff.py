@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from surefoot._state.components import TrainingComponents
 from surefoot._state.optimizer import with_inner
 from surefoot.schedules import Fixed, WarmUp
 
@@ -53,8 +54,8 @@ class LRBackoff:
     Schedulers never see the lower one, so it is neither overwritten nor compounded by them.
     """
 
-    def __init__(self, first: Optimizer, rewarm_steps: int) -> None:
-        self._first = first
+    def __init__(self, components: TrainingComponents, rewarm_steps: int) -> None:
+        self._components = components
         self._warm_up = WarmUp(Fixed(1.0), steps=rewarm_steps)
         self.limits = LRLimits()
         #: Updates since the last rollback, while warming up.
@@ -69,7 +70,7 @@ class LRBackoff:
 
     def _capped_scale(self) -> float:
         limits = self.limits
-        if limits.ceiling < math.inf and (lr := float(self._first.param_groups[0]["lr"] or 0)):
+        if limits.ceiling < math.inf and (lr := float(self._components.optimizers[0].param_groups[0]["lr"] or 0)):
             return min(limits.scale, limits.ceiling / lr)
         return limits.scale
 

@@ -128,7 +128,9 @@ class RunState:
 
     def is_finite(self, snapshot: Snapshot) -> bool:
         """Return whether a snapshot is free of damage, which can be older than the step that found it."""
-        trained = [parameter for name, parameter in snapshot["parameters"].items() if name not in snapshot["frozen"]]
+        masks = self._components.masks
+        exempt = {*snapshot["frozen"], *(name for name, live in self._parameters().items() if masks.covers(live))}
+        trained = [parameter for name, parameter in snapshot["parameters"].items() if name not in exempt]
         states = [member["attributes"].get("state") for members in snapshot["optimizers"] for member in members]
         # An infinity in a buffer may be a mask.
         buffers = [buffer for name, buffer in snapshot["buffers"].items() if not self._began_with_nan.get(name)]

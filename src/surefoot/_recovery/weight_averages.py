@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from surefoot._state.components import TrainingComponents
 from surefoot._state.copies import copy_tree, restored
+from surefoot._state.modules import parameters_in
 
 # The module, the class, its update method, and that method's first argument. Lightning's WeightAveraging uses torch's.
 _UPDATE_METHODS = (
@@ -73,7 +74,7 @@ class WeightAverages:
         self._seen.add(average)
         components, holder = self._components, _holder(average)
         averaged = set(map(id, source.parameters() if isinstance(source, nn.Module) else source))
-        is_ours = averaged and averaged <= set(map(id, [*components.model.parameters(), *components.parameters()]))
+        is_ours = averaged and averaged <= set(map(id, [*parameters_in(components.model), *components.parameters()]))
         if is_ours and not any(holder is saved for saved in [*components.extra_state, *components.model.modules()]):
             key = f"{type(average).__name__}.{self._count}"
             self._count += 1

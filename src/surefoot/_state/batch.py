@@ -8,10 +8,11 @@ from torch import Tensor
 
 from surefoot._compat.attributes import tensor_versions
 from surefoot._state.rng import RNGState
-from surefoot._tensors.layouts import local
 from surefoot._tensors.trees import batch_tensors, copy_batch
 
 logger = logging.getLogger("surefoot")
+
+_MAX_FIRST_CLONE_BYTES = 32 * 2**20
 
 
 class KeptBatch:
@@ -25,13 +26,18 @@ class KeptBatch:
         #: False for an index or a step number, with which the loop finds or draws its data by itself.
         self.holds_data = not (batch is None or isinstance(batch, numbers.Integral))
         self._loop_edits: bool = previous is not None and (previous._loop_edits or previous._is_edited())
-        self._is_cloned = previous is None or self._loop_edits
+        self._is_cloned = self._loop_edits
         try:
             self._tensors = batch_tensors(batch)
+            #: Roughly the memory that it keeps alive.
+            self.nbytes = sum(tensor.element_size() * tensor.numel() for tensor in self._tensors)
+            self._is_cloned |= previous is None and self.nbytes <= _MAX_FIRST_CLONE_BYTES
             self._copy = copy_batch(batch) if self._is_cloned else copy_batch(batch, _same)
         except Exception:
             logger.debug("A batch could not be copied; a replay will use it as it is then.", exc_info=True)
-            self._copy, self._tensors = batch, []
+            self._copy, self._tensors, self.nbytes = batch, [], 0
+        if self._loop_edits:  # the clone is all that is needed
+            self._tensors = []
         self._versions = tensor_versions(self._tensors)
 
     def _is_edited(self) -> bool:
@@ -43,11 +49,6 @@ class KeptBatch:
     def recover(self) -> Any:
         """Return the batch as it arrived. It must not be edited."""
         return self._copy
-
-    @property
-    def nbytes(self) -> int:
-        """Roughly the memory that it keeps alive."""
-        return sum(local(tensor).element_size() * tensor.numel() for tensor in self._tensors)
 
 
 def _same(path: str, tensor: Tensor) -> Tensor:

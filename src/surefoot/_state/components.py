@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from surefoot._compat.heap import instances_of
 from surefoot._distributed.parallel import SUPPORTED, DataParallel, unsupported_set_up
 from surefoot._distributed.ranks import Ranks
 from surefoot._state.buffers import SavedBuffers
+from surefoot._state.masks import WeightMasks
 from surefoot._state.modules import Models, as_module, parameters_in, without_fsdp
 from surefoot._state.optimizer import inner_optimizers, parameters_held_elsewhere, parameters_of
 
@@ -23,7 +24,10 @@ _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightn
 
 
 class TrainingComponents:
-    """The models, optimizers, schedulers, scaler and ranks of one run. Schedulers and the scaler may come later."""
+    """The models, optimizers, schedulers, scaler and ranks of one run. Schedulers and the scaler may come later.
+
+    The optimizers keep the guard alive, so they, and the schedulers that refer to them, are held weakly.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,7 @@ class TrainingComponents:
         self.given_model = model
         self.model = _as_module(model)
         _refuse_unsupported(list(self.model.modules()))
-        self.optimizers = [_innermost(optimizer) for optimizer in given]
+        self._optimizers = [ref(_innermost(optimizer)) for optimizer in given]
         if (engine := engine_of(self.model, self.optimizers)) is not None:
             _refuse_unsupported([engine])
         self.parallel = DataParallel(self.model if engine is None else engine)
@@ -51,18 +55,31 @@ class TrainingComponents:
         if not given or len(set(map(id, self.optimizers))) < len(given):
             raise ValueError("pass at least one optimizer, and each only once")
         self._check_that_optimizers_train_the_model()
-        self.given_schedulers = [self._checked(scheduler) for scheduler in _as_list(scheduler)]
-        #: Those that were given, or else those that have been found.
-        self.schedulers = list(self.given_schedulers)
+        self._schedulers = [ref(self._checked(scheduler)) for scheduler in _as_list(scheduler)]
+        self._were_schedulers_given = bool(self._schedulers)
         scaler = _enabled(getattr(given[0], "scaler", None) if scaler is None else scaler)
         self.scaler: torch.amp.GradScaler | LossScale | None = self.zero.scaler if self.zero else scaler
         self.extra_state = [_with_state_dict("extra_state", part) for part in _as_list(extra_state)]
 
         self.buffers = SavedBuffers(self.model)
+        self.masks = WeightMasks()
         self._first_parameter = self.leaves()[0]
         self.ranks = Ranks(process_group or self.parallel.process_group, self._first_parameter.device)
         self._owned: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
         self._check_that_ranks_train_one_model()
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return _alive(self._optimizers)
+
+    @property
+    def schedulers(self) -> list[Any]:
+        """Those that were given, or else those that have been found."""
+        return _alive(self._schedulers)
+
+    @property
+    def given_schedulers(self) -> list[Any]:
+        return self.schedulers if self._were_schedulers_given else []
 
     def _take_engine(self, zero: ZeRO) -> None:
         zero.check()
@@ -92,7 +109,7 @@ class TrainingComponents:
 
     def add_scheduler(self, scheduler: LRScheduler) -> None:
         if not (self.given_schedulers or any(scheduler is known for known in self.schedulers)):
-            self.schedulers.append(scheduler)
+            self._schedulers.append(ref(scheduler))
 
     def find_schedulers(self) -> None:
         """Look for schedulers that have not stepped yet. An optimizer does not know them, so this walks the heap."""
@@ -110,8 +127,8 @@ class TrainingComponents:
 
     def parameters(self) -> list[Tensor]:
         """Return the parameters that the optimizers hold now."""
-        if len(self.optimizers) == 1:
-            return parameters_of(self.optimizers[0])
+        if len(self._optimizers) == 1 and (only := self._optimizers[0]()) is not None:
+            return parameters_of(only)
         return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
 
     def leaves(self) -> list[Tensor]:
@@ -172,6 +189,10 @@ class TrainingComponents:
                 "the ranks hold different models, as pipeline stages do, and pipeline parallelism is not "
                 "supported. For runs that are independent of each other, give each its own process_group."
             )
+
+
+def _alive(references: list[ref[Any]]) -> list[Any]:
+    return [value for reference in references if (value := reference()) is not None]
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -166,19 +166,19 @@ class SavedUpdate:
     """An optimizer's parameters and state from before an update."""
 
     def __init__(self, optimizer: Optimizer, device: str | None) -> None:
-        self._optimizer = optimizer
         parameters = updated_parameters([optimizer])
         self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self._values = copy_tree(self._parameters, device)
-        self._state = copy_tree(optimizer_state(optimizer, self._names()), device)
+        self._state = copy_tree(optimizer_state(optimizer, _ids(optimizer)), device)
 
-    def restore(self) -> None:
+    def restore(self, optimizer: Optimizer) -> None:
         for parameter, values in zip(self._parameters, self._values, strict=True):
             overwrite(parameter, values)
-        restore_optimizer_state(self._optimizer, self._state, self._names())
+        restore_optimizer_state(optimizer, self._state, _ids(optimizer))
 
-    def _names(self) -> Names:
-        return {id(parameter): id(parameter) for parameter in updated_parameters([self._optimizer])}
+
+def _ids(optimizer: Optimizer) -> Names:
+    return {id(parameter): id(parameter) for parameter in updated_parameters([optimizer])}
 
 
 def restore_schedulers(schedulers: list[Any], saved: list[dict[str, Any]]) -> None:

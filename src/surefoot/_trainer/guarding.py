@@ -41,7 +41,7 @@ class Guarding:
             try:
                 yield
             except BaseException as error:
-                self._controller.raised(error, None)
+                self._controller.raised(error, None, ends_run=True)
                 raise
             finally:
                 state.guard = self._controller = None

@@ -60,7 +60,7 @@ class Attachment:
         self._state: dict[str, Any] = {}
         #: Whether the state was loaded for the next run; if not, the framework's step at which it was left.
         self._loaded, self._left_at = False, 0
-        self._was_healthy = True
+        self._was_healthy = self._may_stop = True
         self._last_logged: Incident | None = None
 
     def attach(
@@ -95,8 +95,9 @@ class Attachment:
 
     def detach(self, step: int) -> None:
         """Remove the guard. A run that starts at this very step carries its state on."""
-        if self.guard:
+        if self.guard and self._controller:
             self.guard.close()
+            self._may_stop = self._controller.actions.lost_run is None
             self._state, self._left_at, self._was_healthy = self._whole_state(), step, self.healthy
             self.guard, self._controller, self._totals = None, None, ()
 
@@ -125,14 +126,14 @@ class Attachment:
 
     def fail(self, error: BaseException) -> None:
         assert self._controller
-        self._controller.raised(error, None)
+        self._controller.raised(error, None, ends_run=True)
         if isinstance(error, TrainingDiverged) and self.checkpoints.last_good:
             error.args = (f"{error}\n  {self.checkpoints.advice()}",)
 
     def refuse_empty_run(self) -> None:
         """Raise if no step has updated the model, since the framework would report success."""
         counts = self._whole_state()["counts"]
-        if 0 < counts["steps"] <= counts["skips"] + counts["rollbacks"]:
+        if self._may_stop and 0 < counts["steps"] <= counts["skips"] + counts["rollbacks"]:
             incident = next((each for each in reversed(self.incidents) if each.kind != "warning"), None)
             raise TrainingDiverged(f"Every step was skipped, so the model has not been trained.\n{incident}", incident)
 

@@ -47,7 +47,7 @@ class GuardedTraining:
                 scaler=trainer.accelerator.scaler,
             )
             self._wrapped = stack.pop_all()
-        self._damage = DamageCheck(self._controller.components, attachment.incidents)
+        self._damage = DamageCheck(self._controller)
         self._wrapped.callback(wrap(trainer, "training_step", self._training_step))
         self._wrapped.callback(wrap(trainer, "compute_loss", self._compute_loss))
         self._wrapped.callback(wrap(trainer, "log", self._log))

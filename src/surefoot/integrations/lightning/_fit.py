@@ -47,7 +47,7 @@ class GuardedFit:
         )
         # Under DDP, Lightning sends one call of `forward` to `training_step`, so a recording of that call is of no use.
         self._controller.keeps_recordings &= trainer.model is self._module
-        self._damage = DamageCheck(self._controller.components, attachment.incidents)
+        self._damage = DamageCheck(self._controller)
         self._keeper = CheckpointKeeper(trainer, attachment)
         self._wrapped, self._wrapped_saving = ExitStack(), ExitStack()
         self._wrapped.callback(wrap(trainer.strategy, "backward", self._backward))

@@ -1,0 +1,99 @@
+"""Steps that a rank takes by itself: outside its DDP wrapper, or after the process group has been destroyed.
+
+The other ranks may be anywhere, so the guard must not communicate. Nor may such a step change what the ranks have in
+common, such as the step number and the history, since they may train together again.
+"""
+
+from torch.optim import Optimizer
+
+from surefoot._errors import TrainingDiverged
+from surefoot._guard.backup import StepBackup
+from surefoot._guard.state import GuardState
+from surefoot._incidents import Incident
+from surefoot._monitors import locate
+from surefoot._monitors.finite import FiniteMonitor
+from surefoot._options import Options
+from surefoot._records import RootCause
+from surefoot._state.components import TrainingComponents
+from surefoot._step import Finding, StepState
+
+_UPDATES_BEFORE_WARNING = 100
+
+
+class LoneSteps:
+    """Tells those steps from the others, and checks them on this rank."""
+
+    def __init__(self, components: TrainingComponents, options: Options, state: GuardState) -> None:
+        self._components, self._options, self._state = components, options, state
+        #: The number of DDP's collectives before the step's first backward pass.
+        self._collectives: int | None = None
+        #: Whether the latest update was a lone one. None before the first.
+        self._was_alone: bool | None = None
+        self._has_averaged, self._updates = False, 0
+
+    def first_backward_starting(self) -> None:
+        self._collectives = self._count()
+
+    def _count(self) -> int | None:
+        ranks, group = self._components.ranks, self._components.parallel.process_group
+        return ranks.collectives_on(group) if group is not None and ranks.size > 1 and ranks.are_connected else None
+
+    def is_alone(self, step: StepState, *, updates: bool) -> bool:
+        """Return whether the run has not communicated in this step. Without an update, the last one decides."""
+        components = self._components
+        if components.ranks.size == 1:
+            return False
+        if not components.ranks.are_connected:
+            return True
+        if components.parallel.process_group is None or components.parallel.sharding.hides_gradients:
+            return False
+        if not updates:
+            return bool(self._was_alone) or (step.gradients is None and not step.requested)
+        if step.gradients is not None and not step.requested:
+            self._was_alone = self._collectives is not None and self._collectives == self._count()
+            self._has_averaged |= not self._was_alone
+        return bool(self._was_alone)
+
+    def check(
+        self, step: StepState, optimizer: Optimizer, finite: FiniteMonitor, backup: StepBackup, *, overflow: bool
+    ) -> Finding | None:
+        """Return the fault, with the step undone and reported, if the update must not go ahead."""
+        components, options = self._components, self._options
+        with components.ranks.alone():
+            slots = components.ranks.mean(finite.measure(step, optimizer, overflow))
+            stats = finite.judge(step, optimizer, slots, final=False)
+            finding = locate.before_update(components, step, optimizer, stats, options)
+            if not finding or finding.kind != "fault":
+                self._count_update()
+                return None
+            backup.restore_model()
+            stops = options.on_fault == "stop"
+            incident = Incident(
+                step=step.number,
+                kind="fault",
+                action="stop" if stops else "skip",
+                message=f"A step that rank {components.ranks.rank} took alone, before step {step.number}, was not "
+                f"applied: {finding.harm}.",
+                ranks=[components.ranks.rank],
+                diagnosis=finding.diagnosis,
+            )
+            self._state.log.record(incident)
+        if stops:
+            self._state.stop = TrainingDiverged(str(incident), incident)
+        return finding
+
+    def _count_update(self) -> None:
+        self._state.log.note_update(landed=True)
+        self._updates += 1
+        if self._updates != _UPDATES_BEFORE_WARNING or self._has_averaged or not self._components.ranks.are_connected:
+            return
+        cause = RootCause(
+            kind="replicas_differ",
+            evidence=f"DDP has averaged no gradient in this rank's first {self._updates} updates.",
+            fix="Call the DDP wrapper and not its .module, and leave no_sync() before the last backward pass.",
+        )
+        message, ranks = "This rank trains its own copy of the model.", [self._components.ranks.rank]
+        step = self._state.next_step
+        self._state.log.record(
+            Incident(step=step, kind="warning", action="warn", message=message, ranks=ranks, root_cause=cause)
+        )
