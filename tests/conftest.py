@@ -17,6 +17,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # so that a child process rounds its sums a
 
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=150, help="how many faults the fault-injection test draws")
+    parser.addoption("--programs", type=int, default=60, help="how many programs are run with and without auto()")
     parser.addoption("--as-accelerator", action="store_true", help="take the accelerator branches with CPU tensors")
 
 

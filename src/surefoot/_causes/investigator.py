@@ -22,7 +22,7 @@ from surefoot._causes.evidence import Evidence
 from surefoot._causes.experiments import Batch, Experiments
 from surefoot._causes.fp16 import DroppedUpdates
 from surefoot._causes.history import History
-from surefoot._causes.run_warnings import RunWarnings, SilentFailure
+from surefoot._causes.run_warnings import RunWarnings, SilentFailure, cleared
 from surefoot._causes.silent import SilentFailures
 from surefoot._compat.graph_dtypes import dtypes_behind
 from surefoot._monitors.finite import Slots, StepStats
@@ -166,11 +166,11 @@ class Investigator:
                 outcome = experiments.run(first)
                 now = outcome.loss / first.loss if outcome else None
         verdict = factor > _FAILED_START_FACTOR if now is None else not now < math.sqrt(factor)
-        if any(self._components.ranks.gather(verdict).values()):
+        verdicts, replays = zip(*self._components.ranks.gather((verdict, experiments.count)).values(), strict=True)
+        if any(verdicts):
             return finding
-        if experiments.count:
-            self._warnings.add_cleared(f"the loss has stayed above its first value since step {onset}", 1)
-        return None
+        suspicion = f"the loss has stayed above its first value since step {onset}"
+        return cleared(suspicion, max(replays), onset) if any(replays) else None
 
     def investigate(self, step: StepState, finding: Finding, *, update_lands: bool) -> Finding:
         """Return a fault, spike or divergence with its cause. A rise that turns out healthy is no longer `harmful`."""
@@ -185,8 +185,7 @@ class Investigator:
         if conclusion.cleared:
             watch.history.accept_rise()
             watch.trouble = None
-            harm = f"{finding.harm.replace('diverged', 'risen')}, but the run is healthy"
-            return replace(finding, kind="spike", harm=f"{harm} (replays: {conclusion.replays})", harmful=False)
+            return cleared(finding.harm.replace("diverged", "risen"), conclusion.replays, finding.onset)
         watch.has_diverged |= finding.kind == "divergence"
         if finding.kind == "spike" and not (watch.trouble and watch.trouble[1]):
             watch.trouble = step.number, conclusion.cause

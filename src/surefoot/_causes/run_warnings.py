@@ -14,6 +14,12 @@ class SilentFailure(NamedTuple):
     cause: RootCause
 
 
+def cleared(suspicion: str, replays: int, onset: int | None = None) -> Finding:
+    """Return the record of a suspicion that replays have cleared."""
+    harm = f"{suspicion}, but nothing is wrong (replays: {replays})"
+    return Finding(kind="spike", harm=harm, harmful=False, onset=onset)
+
+
 class RunWarnings:
     """Holds this rank's warnings until a step's collective has told the other ranks that there are some."""
 
@@ -32,8 +38,7 @@ class RunWarnings:
 
     def add_cleared(self, suspicion: str, replays: int) -> None:
         """Have it recorded that the user's code ran again, although there is nothing to tell."""
-        harm = f"{suspicion}, but {replays} replay{'s' * (replays != 1)} showed nothing wrong"
-        self.pending.append(Finding(kind="spike", harm=harm, harmful=False))
+        self.pending.append(cleared(suspicion, replays))
 
     def take(self) -> list[Finding]:
         """Return the new warnings of all ranks, with a collective only if there are any."""
