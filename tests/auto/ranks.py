@@ -42,6 +42,7 @@ train(uneven, of_uneven, 1)
 with Join([uneven]):
     results["join"] = train(uneven, of_uneven, 1 + rank)
 
-Path(f"rank{rank}.json").write_text(json.dumps(results))
 dist.barrier()
 dist.destroy_process_group()
+results["alone"] = train(model, optimizer, 2 + rank, bad=1)
+Path(f"rank{rank}.json").write_text(json.dumps(results))

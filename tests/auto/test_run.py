@@ -83,12 +83,16 @@ def test_it_guards_a_spawned_child_and_leaves_what_the_script_sets_before_torch(
 def test_under_torchrun_ranks_skip_together_and_what_cannot_be_guarded_runs_on(tmp_path):
     output = torchrun(2, *RUN, "-m", "tests.auto.ranks", folder=tmp_path, seconds=250)
     for rank in range(2):
-        assert json.loads(Path(f"rank{rank}.json").read_text()) == {"ddp": True, "fsdp2": True, "join": True}
-    assert output.count("guarded Sequential (AdamW) for 3 steps: 1 skipped.") == 1
+        assert json.loads(Path(f"rank{rank}.json").read_text()) == dict.fromkeys(
+            ["ddp", "fsdp2", "join", "alone"], True
+        )
+    assert output.count("guarded Sequential (AdamW) for 3 steps: 2 skipped.") == 1
     assert output.count("guarded Sequential (SGD) for 4 steps: 1 skipped.") == 1
     assert "Adagrad was not guarded: it trains no DDP, FSDP or DeepSpeed model" in output
     assert "RMSprop was not guarded: surefoot cannot guard a run that uses DDP's Join" in output
-    assert [(each.ranks, each.diagnosis.op) for each in surefoot.load_incidents("incidents")] == [([1], "div")] * 2
+    incidents = surefoot.load_incidents("incidents")
+    assert sorted(each.ranks for each in incidents if "took alone" in each.message) == [[0], [1]]
+    assert [(each.ranks, each.diagnosis.op) for each in incidents[:2]] == [([1], "div")] * 2
 
 
 @pytest.mark.parametrize(

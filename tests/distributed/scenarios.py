@@ -258,6 +258,30 @@ def a_healthy_step_adds_one_collective_or_two(wrap):
 
 
 @scenario("ddp")
+def a_rank_that_steps_outside_ddp_waits_for_no_other(wrap):
+    for on_fault in ("skip", "rollback"):
+        rig = Rig(wrap=wrap, observe=False).guarded(on_fault=on_fault, snapshot_every=3)
+        wrapper = rig.model
+
+        def train(batches, rig=rig):
+            for batch in batches:
+                rig.backward(batch)
+                rig.update()
+
+        train(batches_of(3))
+        if dist.get_rank() == 0:
+            rig.model = wrapper.module
+            with Collectives() as mode:
+                train(batches_of(4, {2: "input"}, ranks=[0]))
+            assert (mode.count, all_finite(rig.model)) == (0, True)
+            assert "rank 0 took alone" in rig.guard.incidents[-1].message
+        dist.barrier()
+        rig.model = wrapper
+        train(batches_of(3, {1: "input"}))
+        assert (rig.guard.incidents[-1].step, rig.guard.incidents[-1].ranks) == (4, [1])
+
+
+@scenario("ddp")
 def unsupported_set_ups_are_refused_by_name(wrap):
     from torch.distributed.optim import ZeroRedundancyOptimizer
     from torch.distributed.pipelining import PipelineStage

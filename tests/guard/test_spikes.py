@@ -1,6 +1,7 @@
 """Finite steps that are far enough out to do harm."""
 
 import csv
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -20,15 +21,17 @@ def regression(steps):
     return x, x.sum(1, keepdim=True)
 
 
-def train(x, y, *, criterion=F.mse_loss, accumulate=1, **options):
+def train(x, y, *, criterion=F.mse_loss, accumulate=1, clip=None, epochs=1, **options):
     torch.manual_seed(0)
     model = nn.Linear(4, 1)
     optimizer = optim.Adam(model.parameters(), lr=0.003)
     guard = Guard(model, optimizer, **{"directory": None} | options) if options else None
     healthy = []
-    for index, (inputs, labels) in enumerate(DataLoader(TensorDataset(x, y), 8), 1):
+    for index, (inputs, labels) in enumerate(chain(*[DataLoader(TensorDataset(x, y), 8)] * epochs), 1):
         criterion(model(inputs), labels).backward()
         if index % accumulate == 0:
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
             optimizer.step()
             optimizer.zero_grad()
             healthy.append(guard and guard.healthy)
@@ -68,13 +71,46 @@ def test_a_lasting_change_of_level_is_not_skipped_for_ever():
     x, y = regression(80)
     y[160:] *= 1e4
     _, guard, _ = train(x, y, on_spike="skip", replays=0)
-    assert [incident.step for incident in guard.incidents if incident.action == "skip"] == [*range(20, 28)]
+    assert [incident.step for incident in guard.incidents if incident.action == "skip"] == [20, 21, 22]
+
+
+@pytest.mark.parametrize("replays", [0, 3])
+def test_spikes_that_keep_coming_from_different_rows_are_accepted(replays):
+    x, y = regression(300)
+    y[165::240] = 1e4
+    _, guard, _ = train(x, y, on_spike="skip", replays=replays)
+    acted = [incident for incident in guard.incidents if incident.action != "record"]
+    assert [(each.step, each.action) for each in acted] == [(20, "skip"), (50, "skip"), (80, "skip"), (110, "warn")]
+    assert "part of the data" in acted[-1].message
+
+
+def test_one_row_that_spikes_in_every_epoch_is_skipped_every_time():
+    x, y = regression(30)
+    y[165] = 1e4
+    _, guard, _ = train(x, y, epochs=8, on_spike="skip")
+    assert guard.bad_samples == {165: 8}
+
+
+def test_a_far_larger_spike_is_still_skipped_once_others_are_accepted():
+    x, y = regression(300)
+    y[165::240], y[2300] = 1e4, 1e12
+    _, guard, _ = train(x, y, on_spike="skip")
+    assert [incident.step for incident in guard.incidents if incident.action == "skip"] == [20, 50, 80, 287]
+
+
+def test_a_gradient_is_judged_as_it_is_applied():
+    x, y = regression(40)
+    y[165] = 1e6
+    state, guard, _ = train(x, y, clip=1.0, on_spike="skip")
+    assert (state, guard.counts["skips"]) == (train(x, y, clip=1.0)[0], 0)
+    assert "Clipping brought it down" in guard.incidents[0].message
+    assert train(x, y, clip=1e6, on_spike="skip")[1].counts["skips"] == 1
 
 
 def spikes(norms, losses):
     monitor = SpikeMonitor()
     steps = [StepMetrics(step, loss, norm, None) for step, (norm, loss) in enumerate(zip(norms, losses, strict=True))]
-    return [metrics.step for metrics in steps if monitor.judge(metrics)]
+    return [metrics.step for metrics in steps if monitor.judge(metrics, metrics.grad_norm)]
 
 
 @pytest.mark.parametrize("seed", range(10))
