@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on answers alone. Truncation leaves one example with none, and its mean loss is 0 / 0."""
+"""Fine-tune distilgpt2 on answers alone. Truncation leaves one example with none, and its 0 / 0 spoils the gradients."""
 
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -38,8 +38,9 @@ def encode(tokenizer, country, capital):
 def loss_per_example(output, labels, num_items_in_batch=None):
     """Give long and short answers the same weight."""
     targets = labels[:, 1:]
-    losses = F.cross_entropy(output.logits[:, :-1].mT, targets, reduction="none")
-    return (losses.sum(1) / (targets != -100).sum(1)).mean()
+    mask = targets != -100
+    losses = F.cross_entropy(output.logits[:, :-1].mT, targets * mask, reduction="none") * mask
+    return (losses.sum(1) / mask.sum(1)).mean()
 
 
 def main():

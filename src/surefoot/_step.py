@@ -115,6 +115,8 @@ class StepState:
     #: The optimizers that have been asked to step, and those of them whose update went ahead.
     requested: list[ref[Optimizer]] = field(default_factory=list)
     updated: list[ref[Optimizer]] = field(default_factory=list)
+    #: Whether its first backward pass added to gradients from before the step, which no replay has.
+    inherits_gradients: bool = False
     metrics: StepMetrics | None = None
     #: Why the step is rejected, and whether the policy has been applied to that.
     rejection: Finding | None = None

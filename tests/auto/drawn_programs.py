@@ -6,6 +6,7 @@ import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import torch
@@ -327,8 +328,8 @@ class Run:
         """Train, and return the model, its optimizers and its schedulers."""
         if not self.in_thread:
             return self._train()
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(self._train).result()
+        with ThreadPool(1) as pool:  # a loader's worker that is forked from an executor's thread cannot exit
+            return pool.apply(self._train)
 
     def _train(self):
         rows, model = make_rows(), Net(self.layer)

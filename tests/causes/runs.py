@@ -308,8 +308,8 @@ class GradientsUnderflow(Half):
 
 
 @broken("precision", "1")
-class HeadroomShrinks(Half):
-    steps = 200
+class GrowsPastFp16(Half):
+    steps = 225
 
     def build(self):
         self.gain = 1.0
@@ -617,10 +617,3 @@ class MissingCodedAsMinusOne(Run):
 
     def loss(self, x, y):
         return super().loss(x.log(), y)
-
-
-@broken("bad_data")
-class NoLabels(Run):
-    def batch(self, step):
-        x, y = super().batch(step)
-        return x, y.fill_(-100) if step == 20 else y

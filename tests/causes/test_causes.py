@@ -25,7 +25,12 @@ def test_a_healthy_run_is_told_nothing(name):
     assert HEALTHY[name]().train() == []
 
 
-@pytest.mark.parametrize("run", [runs.RateJumps, runs.LayerReset, runs.Detached, runs.OverflowToZero])
+class OverflowsEverywhere(runs.Half):
+    def build(self):
+        return runs.around(lambda h: h / (4000 * h).square().mean(1, keepdim=True).sqrt())
+
+
+@pytest.mark.parametrize("run", [runs.RmsPropTooFast, runs.LayerReset, runs.Detached, OverflowsEverywhere])
 def test_experiments_leave_the_run_as_it_was(run):
     class WithDropout(run):
         steps = 130
@@ -36,7 +41,7 @@ def test_experiments_leave_the_run_as_it_was(run):
         def before(self, step):
             if run is runs.LayerReset and step == 110:
                 self.model[2][2].reset_parameters()
-            elif run is runs.RateJumps:
+            elif run is runs.RmsPropTooFast:
                 super().before(step)
 
     guarded = WithDropout()
@@ -50,7 +55,7 @@ def test_experiments_leave_the_run_as_it_was(run):
 @pytest.mark.parametrize(
     ("run", "kind", "confirmed"),
     [
-        (runs.RateJumps, "learning_rate", True),
+        (runs.RateJumps, "learning_rate", False),
         (runs.StaleMomentum, "optimizer_state", True),
         (runs.Outlier, "bad_data", True),
         (runs.OneHugeWeight, "weights_changed", False),
@@ -128,7 +133,9 @@ def test_a_batch_with_no_labels_is_bad_data():
             x, y = super().batch(step)
             return x, y.fill_(-100) if step == 16 else y
 
-    (incident,) = Unlabelled().train()
+    with pytest.raises(runs.surefoot.TrainingDiverged) as stop:
+        Unlabelled().train(on_fault="stop")
+    incident = stop.value.incident
     assert (incident.root_cause.kind, incident.root_cause.evidence) == (
         "bad_data",
         "The batch has no label to learn from.",
@@ -154,14 +161,14 @@ def test_without_replays_a_cause_comes_from_the_history_and_says_so():
 def test_a_cause_that_no_rule_knows_is_called_unknown():
     class SwitchedOff(runs.Run):
         def build(self):
-            self.gain = 1.0
-            return runs.around(lambda h: h.relu() * self.gain)
+            model = runs.around(lambda h: h.relu() * model.gain)
+            return model
 
         def make_optimizer(self):
             return torch.optim.SGD(self.model.parameters(), lr=0.1)
 
         def before(self, step):
-            self.gain = 1.0 if step < 110 else 0.01
+            self.model.gain = 1.0 if step < 110 else 0.01
 
     (incident,) = SwitchedOff().train()
     assert incident.root_cause is None
@@ -173,11 +180,11 @@ def test_a_silent_failure_is_reported_once_and_soon_after_it_starts():
         steps = 460
 
         def build(self):
-            self.is_cut = False
-            return runs.around(lambda h: h.relu().detach() if self.is_cut else h.relu())
+            model = runs.around(lambda h: h.relu().detach() if model.is_cut else h.relu())
+            return model
 
         def before(self, step):
-            self.is_cut = step >= 190
+            self.model.is_cut = step >= 190
 
     (incident,) = CutLate().train()
     assert (incident.kind, incident.action, incident.root_cause.names) == ("warning", "warn", ("0.weight", "0.bias"))
@@ -234,3 +241,14 @@ def test_an_operation_is_not_called_unsafe_for_a_constant_that_was_already_bad(c
 
     (incident,) = Planted().train()
     assert incident.root_cause is None
+
+
+def test_a_suspicion_that_a_replay_clears_is_recorded_with_its_replays():
+    run = runs.Run()
+    run.model = runs.TwoHeads(lambda h: h)
+    run.optimizer = run.make_optimizer()
+    with runs.surefoot.Guard(run.model, run.optimizer, directory=None) as guard:
+        run.train(guarded=False)
+    (incident,) = guard.incidents
+    assert incident.action == "record"
+    assert "some parameters get no gradient, but nothing is wrong (replays: " in incident.message

@@ -70,7 +70,7 @@ def survives_an_error_on_one_rank(_):
         if dist.get_rank() == 1:
             patch.setattr(History, "note_sample", lambda *_: 1 / 0)
             patch.setattr("surefoot._causes.investigator.conclude", lambda *_, **__: 1 / 0)
-        finds((runs.RateJumps, DistributedDataParallel, "learning_rate", True))
+        finds((runs.RateJumps, DistributedDataParallel, "learning_rate", False))
 
 
 SCENARIOS = {

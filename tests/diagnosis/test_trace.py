@@ -96,14 +96,9 @@ def test_a_step_with_its_own_backward_pass_is_still_a_fault_of_the_loss():
     assert (found.phase, found.harm, found.op, found.samples) == ("forward", "the loss is NaN", "div", [3])
 
 
-def test_its_own_failure_is_logged_and_not_raised(caplog):
-    class Unreadable(nn.Linear):
-        def named_buffers(self, prefix=None, **options):
-            if prefix is not None:
-                raise OSError("gone")
-            return iter(())
-
-    assert once(Unreadable(6, 3), batch_with_blanks(), standardised_loss) is None
+def test_its_own_failure_is_logged_and_not_raised(caplog, monkeypatch):
+    monkeypatch.setattr("surefoot._diagnosis.trace.Tracker", lambda *_: 1 / 0)
+    assert once(nn.Linear(6, 3), batch_with_blanks(), standardised_loss) is None
     assert "Tracing failed" in caplog.text
 
 

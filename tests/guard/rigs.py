@@ -39,7 +39,10 @@ class Net(nn.Module):
 def loss_fn(model, batch):
     logits, spread = model(batch["x"], batch["floor"], batch["level"])
     penalty = batch["weight"].log()  # forward culprit
-    return F.cross_entropy(logits, batch["y"]) + 0.01 * (batch["share"] * spread + penalty * logits.exp().sum(1)).mean()
+    return (
+        F.cross_entropy(logits, batch["y"])
+        + 0.01 * (batch["share"] * spread + penalty * logits.sigmoid().mean(1)).mean()
+    )
 
 
 def make_batch(seed, fault=None, size=8):

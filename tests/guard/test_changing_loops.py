@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from surefoot import TrainingDiverged
-from tests.guard.rigs import Rig, make_batches, without
+from tests.guard.rigs import Rig, loss_fn, make_batches, without
 
 PLAIN = make_batches(8)
 
@@ -16,14 +16,10 @@ def skipped_steps(rig):
 
 
 def test_clipping_that_starts_late_hides_no_infinity():
-    faults = {2: "infinite_gradient"}
-    states = []
-    for guarded in (False, True):
-        rig = (Rig().guarded() if guarded else Rig()).train(PLAIN)
-        rig.clip, batches = "value", make_batches(5, faults)
-        states.append(rig.train(batches if guarded else without(batches, faults)).state())
-    assert skipped_steps(rig) == [10]
-    assert states[0] == states[1]
+    rig = Rig().guarded(on_fault="stop").train(PLAIN)
+    rig.clip = "value"
+    with pytest.raises(TrainingDiverged, match="step 10: a gradient was not finite before it was clipped"):
+        rig.train(make_batches(5, {2: "infinite_gradient"}))
 
 
 @pytest.mark.parametrize("index", range(3))
@@ -67,8 +63,8 @@ def test_a_frozen_parameter_that_keeps_a_gradient_is_no_trouble():
 
 def test_iterations_without_an_update_break_a_run_of_faults():
     rig = Rig().guarded(replays=0, max_consecutive_skips=1).train(PLAIN)
-    for loss in rig.guard.watch([math.nan, 1.0, math.nan]):
-        rig.guard.observe(loss)
+    for batch in rig.guard.watch(make_batches(3, {0: "buffer", 2: "buffer"})):
+        rig.guard.observe(loss_fn(rig.model, batch))
     assert skipped_steps(rig) == [8, 10]
 
 

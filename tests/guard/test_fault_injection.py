@@ -101,6 +101,8 @@ class Plan:
             parts[1] = "SGD"  # after an overflow in the first step, torch leaves the fused momentum uninitialised
         policy, directory = choose(["stop", "skip", "skip", "rollback", "rollback"]), choose([None, "ok", "blocked"])
         clip, replays, damage = choose([None, "norm", "value"]), choose([0, 2]), choose([None, "weight", "bias"])
+        if clip == "value":  # which repairs an infinite gradient
+            steps = [["backward" if fault == "infinite_gradient" else fault for fault in step] for step in steps]
         return cls(*parts, accumulate, clip, policy, replays, directory, steps, damage)
 
     def rig(self):
@@ -200,7 +202,7 @@ def one_line_batch(seed, fault):
 def test_the_promises_hold_with_one_line(seed):
     """Without dropout, since this guard is not handed the batch and so never rewinds the RNG state."""
     plan, rng = Plan.draw(seed), random.Random(seed)
-    has_scaler, spikes_left = "scaler" in plan.precision, 4  # many would be a new level
+    has_scaler, spikes_left = "scaler" in plan.precision, 0 if plan.clip else 3  # more would be part of the data
     for number, step in enumerate(plan.steps):
         if has_scaler:  # its overflows would hide a spike, and the guard's own count of faults
             step[:] = [None if fault in ("backward", "infinite_gradient") else fault for fault in step]

@@ -56,7 +56,7 @@ def step(optimizer, loss):
 
 @pytest.mark.parametrize(
     ("fault", "settings"),
-    [(fault, {"clip": "value"}) for fault in FAULTS]
+    [(fault, {"clip": "norm" if fault == "infinite_gradient" else "value"}) for fault in FAULTS]
     + [("backward", {"accumulate": 3}), ("buffer", {"accumulate": 3, "clip": "norm"})]
     + [("input", {"scale": 8.0, "autocast": torch.float16}), ("forward", {"scale": 8.0, "accumulate": 2})],
 )
@@ -294,11 +294,12 @@ def test_a_fault_is_diagnosed_after_an_update_whose_error_the_loop_caught(kind, 
         guard = guard_of(rig.model, rig.optimizer) if guarded else None
         updates = iter(range(10))
 
-        def run_out_of_memory(*_):
+        def run_out_of_memory(*arguments):
             if next(updates) == 2:
                 raise torch.OutOfMemoryError
+            return kind._init_group(rig.optimizer, *arguments)
 
-        rig.optimizer.register_step_pre_hook(run_out_of_memory)
+        rig.optimizer._init_group = run_out_of_memory
         scaler = torch.amp.GradScaler("cpu", init_scale=8.0, enabled=scaled)
         for batch in guard.watch(batches) if guard and watched else batches:
             rig.optimizer.zero_grad()

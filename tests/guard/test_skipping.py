@@ -61,7 +61,13 @@ def test_the_first_of_two_faults_in_a_window_is_explained():
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("clip", [None, "norm", "value"])
 def test_every_fault_with_clipping(fault, clip):
-    assert_skips_exactly({2: fault}, clip=clip)
+    if (fault, clip) != ("infinite_gradient", "value"):
+        assert_skips_exactly({2: fault}, clip=clip)
+        return
+    batches = make_batches(8, {2: fault})
+    rig = Rig(clip=clip).guarded().train(batches)
+    assert rig.state() == Rig(clip=clip).train(batches).state()
+    assert [(i.step, i.action, i.diagnosis.op) for i in rig.guard.incidents] == [(2, "warn", "SqrtBackward0")]
 
 
 @pytest.mark.parametrize("fault", FAULTS)

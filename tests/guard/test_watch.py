@@ -123,23 +123,28 @@ def test_a_fault_that_does_not_come_back_is_reported_as_such():
     assert found.harm == "the gradient of head.weight holds 24 NaN"
 
 
-def test_a_watched_metric_is_a_fault_and_large_values_are_not():
-    rig = Rig().guarded()
-    for kl in rig.guard.watch([torch.full((9,), 3e38), math.inf, {"a": torch.tensor([1, math.nan])}, 7]):
+def train_with_metrics(rig, values):
+    for kl in rig.guard.watch(values):
         rig.guard.observe(kl=kl)
         rig.backward(make_batch(0))
         rig.update()
-    assert [i.diagnosis.harm for i in rig.guard.incidents] == [
-        "the metric kl is +inf",
-        "the metric kl is NaN",
-    ]
+
+
+def test_a_watched_metric_gets_one_warning_and_large_values_get_none():
+    rig = Rig().guarded()
+    train_with_metrics(rig, [torch.full((9,), 3e38), math.inf, math.nan, 7])
+    assert [(i.step, i.action, i.diagnosis.harm) for i in rig.guard.incidents] == [(1, "warn", "the metric kl is +inf")]
+
+
+def test_a_watched_metric_is_a_fault_under_stop():
+    with pytest.raises(TrainingDiverged, match="step 1: the metric kl is NaN"):
+        train_with_metrics(Rig().guarded(on_fault="stop"), [7, {"a": torch.tensor([1, math.nan])}])
 
 
 def test_a_value_observed_after_the_update_is_reported_truthfully():
-    rig = Rig().guarded(replays=0)
-    rig.train(make_batches(1), lambda _: rig.guard.observe(accuracy=math.nan))
-    assert rig.guard.incidents[0].action == "warn"
-    assert "had been applied" in rig.guard.incidents[0].message
+    rig = Rig().guarded(on_fault="stop", replays=0)
+    with pytest.raises(TrainingDiverged, match="had been applied"):
+        rig.train(make_batches(1), lambda _: rig.guard.observe(accuracy=math.nan))
 
 
 def test_a_loss_is_checked_where_the_loop_never_steps_and_costs_no_other_batch():
@@ -158,10 +163,17 @@ def test_a_loss_is_checked_where_the_loop_never_steps_and_costs_no_other_batch()
     assert train(Rig().guarded(), batches) == (expected, [1])
 
 
-def test_a_bad_window_that_the_data_cuts_short_does_not_reach_the_next_epoch():
+@pytest.mark.parametrize("is_cleared", [True, False])
+def test_bad_gradients_that_the_data_leaves_over_are_a_fault_only_if_they_reach_an_update(is_cleared):
     rig = Rig(accumulate=2).guarded().train(make_batches(3, {2: "backward"}))
-    assert [incident.diagnosis.op for incident in rig.guard.incidents] == ["SqrtBackward0"]
-    assert all(parameter.grad is None for parameter in rig.model.parameters())
+    if is_cleared:
+        rig.optimizer.zero_grad()
+    warning, *skips = rig.train(make_batches(4)).guard.incidents
+    assert (warning.action, warning.diagnosis.op) == ("warn", "SqrtBackward0")
+    assert [("had not been cleared" in str(each), each.root_cause) for each in skips] == [(True, None)] * (
+        not is_cleared
+    )
+    assert all(parameter.isfinite().all() for parameter in rig.model.parameters())
 
 
 @pytest.mark.parametrize(

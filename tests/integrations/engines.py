@@ -400,7 +400,7 @@ def auto_finds_the_engine(run):
     rows[19, 0] = math.nan
     with surefoot.auto(directory=None) as session:
         weights, _ = train_a_script(run, rows, lambda *_: None)
-        assert [guard.bad_samples for guard in session.guards] == [{19: 1}]
+        assert "Bad dataset rows: row 19, once." in str(session)
     assert weights == expected
 
 

@@ -155,8 +155,9 @@ def sentences(count, unlabelled=()):
 
 
 def mean_of_sentence_means(output, labels, num_items_in_batch=None):
-    losses = F.cross_entropy(output.logits[:, :-1].mT, labels[:, 1:], reduction="none")
-    return (losses.sum(1) / (labels[:, 1:] >= 0).sum(1)).mean()
+    mask = labels[:, 1:] >= 0
+    losses = F.cross_entropy(output.logits[:, :-1].mT, labels[:, 1:] * mask, reduction="none") * mask
+    return (losses.sum(1) / mask.sum(1)).mean()
 
 
 def train_gpt2(data, callback=None, compute_loss_func=None, **settings):
@@ -182,10 +183,10 @@ def test_a_loss_outside_a_language_model_is_traced_to_its_sentence(settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"label_smoothing_factor": 0.1}], ids=str)
-def test_a_batch_without_labels_is_skipped_under_the_models_own_loss(settings):
+def test_a_batch_without_labels_changes_nothing_under_the_models_own_loss(settings):
     data, callback = sentences(12, unlabelled=range(4, 8)), GuardCallback(on_fault="skip", directory=None)
-    assert train_gpt2(data, callback, **settings) == train_gpt2(data[:4] + data[8:], **settings)
-    assert [(incident.step, incident.diagnosis.phase) for incident in callback.incidents] == [(1, "forward")]
+    assert train_gpt2(data, callback, **settings) == train_gpt2(data, **settings)
+    assert [(i.step, i.action, i.diagnosis.phase) for i in callback.incidents] == [(1, "warn", "forward")]
 
 
 def test_a_short_last_window_is_skipped_and_the_next_epoch_goes_on():

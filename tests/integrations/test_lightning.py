@@ -235,7 +235,7 @@ class Gan(lightning.LightningModule):
         for_critic, for_generator = self.optimizers()
         fake = self.generator(torch.randn(8, 2))
         self.update(for_critic, self.critic(fake.detach())[0].mean() - self.critic(batch["x"])[0].mean())
-        self.update(for_generator, -self.critic(fake)[0].mean() + batch["weight"].log().mean())
+        self.update(for_generator, -self.critic(fake)[0].mean() * (1 + batch["weight"].log().mean()))
 
     def update(self, optimizer, loss):
         self.toggle_optimizer(optimizer)
@@ -272,7 +272,7 @@ def test_with_two_optimizers_a_fault_in_the_second_takes_back_the_first():
     ids=["clipped-by-value", "fused-with-a-scaler", "lbfgs"],
 )
 def test_a_skip_is_exact_with(settings, trainer_settings):
-    faults = {1: "input"} if "precision" in settings else {1: "input", 3: "infinite_gradient"}
+    faults = {1: "input"} if "precision" in settings else {1: "input", 3: "backward"}
     batches = make_batches(5, faults)
     expected = LightningRun(**settings).train(without(batches, faults), **trainer_settings).state()
     assert LightningRun(guard={}, **settings).train(batches, **trainer_settings).state() == expected

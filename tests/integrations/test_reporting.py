@@ -75,6 +75,7 @@ def with_huggingface(data, held_out=None, loss="mse", board=False, **options):
         per_device_train_batch_size=4,
         per_device_eval_batch_size=4,
         learning_rate=0.01,
+        max_grad_norm=0,
         lr_scheduler_type="constant",
         logging_steps=1,
         eval_strategy="steps" if held_out else "no",

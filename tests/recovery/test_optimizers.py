@@ -72,7 +72,7 @@ def test_a_saved_update_can_be_put_back_again_and_again(build, earlier):
     saved = SavedUpdate(optimizer, None)
     expected = updated(model, optimizer, 7)
     for _ in range(2):
-        saved.restore()
+        saved.restore(optimizer)
         assert updated(model, optimizer, 7) == expected
 
 

@@ -39,7 +39,7 @@ class Batch:
         self.step, self.weight = step.number, len(step.micro_batches)
         self._micro_batch, self._value = step.micro_batches[min(index, self.weight - 1)], value
 
-    @cached_property
+    @property
     def recording(self) -> Recording | None:
         # The recorder's is preferred, since it also divides the loss as the loop did for gradient accumulation.
         recorded = self._micro_batch.recordings.get(self._value or "loss")

@@ -4,6 +4,7 @@
 """
 
 from surefoot._diagnosis.diagnose import NOT_REPRODUCED, diagnose, diagnose_step, find_samples
+from surefoot._diagnosis.inputs import nan_in_inputs
 from surefoot._diagnosis.invalid_arguments import rejects_a_value, suspects_of
 from surefoot._diagnosis.update import update_stays_finite
 
@@ -12,6 +13,7 @@ __all__ = [
     "diagnose",
     "diagnose_step",
     "find_samples",
+    "nan_in_inputs",
     "rejects_a_value",
     "suspects_of",
     "update_stays_finite",

@@ -149,6 +149,10 @@ class ActionRunner:
             return False
         return self.diagnoser.passes(self._last_good_replay())
 
+    def forget_last_good_batch(self, larger_than: int) -> None:
+        if self._last_good and self._last_good.nbytes() > larger_than:
+            self._last_good.forget_inputs()
+
     def _last_good_replay(self) -> Recording | None:
         return next(iter(self._last_good.replays()), None) if self._last_good else None
 
@@ -167,7 +171,7 @@ class ActionRunner:
             return
         self._warned_of_evaluation = True
         components, number = self._components, self._state.next_step
-        recording, diagnosis = self.diagnoser.explain_error([replay], update_lands=True)
+        diagnosis = self.diagnoser.explain_evaluation(replay)
         incident = Incident(
             step=number,
             kind="warning",
@@ -177,7 +181,7 @@ class ActionRunner:
             ranks=[components.ranks.rank],
             diagnosis=diagnosis,
         )
-        capture = StepCapture(recording.inputs, recording.rng_state, components.model) if recording else None
+        capture = StepCapture(replay.inputs, replay.rng_state, components.model) if diagnosis else None
         self._state.log.record(incident, capture)
 
     def warn_of_held_scheduler(self, name: str) -> None:

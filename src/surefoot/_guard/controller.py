@@ -233,6 +233,8 @@ class StepController:
         micro_batch, step = self._accumulate(), self.step
         if backward.starts_afresh:
             self._forget_cleared_passes()
+        if step.gradients is None:
+            step.inherits_gradients = not (backward.starts_afresh or self.components.parallel.sharding.hides_gradients)
         backward.continue_from(step.gradients)
         if micro_batch.gradients is not None:
             micro_batch = self._next_micro_batch()
@@ -633,6 +635,7 @@ class StepController:
         """Call before a further micro-batch, whose batch the loop holds in any case."""
         micro_batches = self.step.micro_batches
         del micro_batches[: -_MAX_MICRO_BATCHES + 1]
+        self.actions.forget_last_good_batch(larger_than=_MAX_KEPT_BYTES)
         each = micro_batches[-1].nbytes()
         if each and (oldest := len(micro_batches) - 1 - _MAX_KEPT_BYTES // each) >= 0:
             micro_batches[oldest].forget_inputs()

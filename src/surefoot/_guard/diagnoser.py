@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from surefoot._compat.graph import TRACING
 from surefoot._data import RowTracker, merge_rows
-from surefoot._diagnosis import NOT_REPRODUCED, diagnose_step, find_samples
+from surefoot._diagnosis import NOT_REPRODUCED, diagnose_step, find_samples, nan_in_inputs
 from surefoot._options import Options
 from surefoot._recording import Recording, possible_side_effect, recorder
 from surefoot._records import Diagnosis
@@ -90,6 +90,8 @@ class Diagnoser:
             for recording in replays:
                 # An earlier update of this step has been undone, so the replay runs on other weights.
                 gap = recording.gap or ("it ran on earlier weights" if step.updated else None)
+                if seen.phase is None and step.inherits_gradients:
+                    gap = gap or "its gradients were added to some that had not been cleared"
                 if seen.phase == "forward" and not step.delimited:
                     gap = gap or "a forward pass that had no backward pass may have written the buffer"
                 if found := self._trace(recording, optimizers, same_inputs=gap is None, in_a_row=in_a_row):
@@ -186,6 +188,15 @@ class Diagnoser:
                     if found := self._trace(recording, [], same_inputs=recording.gap is None, in_a_row=1):
                         return recording, found
         return None, None
+
+    def explain_evaluation(self, recording: Recording) -> Diagnosis | None:
+        """Return where a NaN under evaluation came from, or without a replay what its inputs show."""
+        if self._allowed([recording], update_lands=True):
+            return self.explain_error([recording], update_lands=True)[1]
+        with logged_failure():
+            if found := nan_in_inputs(recording.inputs):
+                return self._with_rows(found, recording)
+        return None
 
     def can_rewind_rng(self, step: StepState, finding: Finding, last_good: Recording | None, in_a_row: int) -> bool:
         """Return whether the trouble lies in the batch. If it lies in a random draw, a rewind would draw it again."""

@@ -11,7 +11,7 @@ import functools
 import numbers
 import threading
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -136,6 +136,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, (staticmethod, classmethod)):
         return [value.__func__]
+    if isinstance(value, MethodDescriptorType) and _package(value.__objclass__) in _LIBRARIES:  # Tensor.detach
+        return []
     if isinstance(value, property):
         return [value.fget]
     if isinstance(value, functools.partial):
