@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on answers alone. Truncation leaves one example with none, and its 0 / 0 spoils the gradients."""
+"""Fine-tune distilgpt2 on answers alone. Truncation leaves one example with none, so its gradients are NaN."""
 
 from torch.nn import functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments

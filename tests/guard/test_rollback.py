@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -36,10 +37,12 @@ def actions(rig):
 
 
 def rates_used(rig, batches):
-    used = []
-    handle = rig.optimizer.register_step_pre_hook(lambda o, *_: used.append(o.param_groups[0]["lr"]))
-    rig.train(batches)
-    handle.remove()
+    """AdamW calls `_init_group` inside each update."""
+    used, start = [], rig.optimizer._init_group
+    with mock.patch.object(
+        rig.optimizer, "_init_group", lambda group, *rest: used.append(group["lr"]) or start(group, *rest)
+    ):
+        rig.train(batches)
     return used
 
 
