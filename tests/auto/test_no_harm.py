@@ -35,6 +35,22 @@ def test_the_spikes_of_a_rare_class_are_applied(auto):
     assert "spike" in str(session)
 
 
+def test_a_warning_runs_neither_the_dataset_nor_the_collate_function_again(auto, capsys):
+    def collate(rows):
+        print("collated")
+        return torch.stack(rows)
+
+    session, model, rows = auto(), nn.Linear(4, 1), torch.randn(80, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    rows[75] *= 1e4
+    for x in DataLoader(rows, 4, collate_fn=collate):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    assert session.guards[0].incidents[0].diagnosis.batch_indices == [72, 73, 74, 75]
+    assert capsys.readouterr().out == "collated\n" * 20
+
+
 def learning_rate_after(epoch_loss, bad):
     model, optimizer = model_and_optimizer()
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)

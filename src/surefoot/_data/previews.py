@@ -36,7 +36,7 @@ def _underneath(dataset: Any, index: int) -> tuple[Any, int]:
     return dataset, index
 
 
-def dataset_fields(parts: LoaderParts, index: int) -> dict[str, Any]:
+def dataset_fields(parts: LoaderParts, index: int, *, may_reread: bool) -> dict[str, Any]:
     """Return what the dataset holds for a row. One that cannot be read safely gives nothing."""
     dataset, index = _underneath(parts.dataset, index)
     with suppress(Exception):
@@ -46,7 +46,7 @@ def dataset_fields(parts: LoaderParts, index: int) -> dict[str, Any]:
             return _fields(dataset.with_format("arrow")[index].to_pylist()[0])
         if listed := _listed(dataset, index):
             return listed
-        if parts.collate_fn is not default_collate:  # which keeps every column in the batch
+        if may_reread and parts.collate_fn is not default_collate:  # which keeps every column in the batch
             with private_copy(parts._replace(dataset=dataset, collate_fn=default_collate)) as loader:
                 return _fields(loader.dataset[index])
     return {}

@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -38,23 +38,24 @@ class RowTracker:
     def close(self) -> None:
         self._log = None
 
-    def add_rows(self, diagnosis: Diagnosis, inputs: Any, *, show: bool) -> Diagnosis:
+    def add_rows(self, diagnosis: Diagnosis, inputs: Any, *, show: bool, may_reread: bool = True) -> Diagnosis:
         """Return the diagnosis with the rows behind its samples, as far as they can be proven. It never raises.
 
-        `inputs` is what the samples are positions in. With `show`, a few of the rows are described.
+        `inputs` is what the samples are positions in. With `show`, a few of the rows are described. Without
+        `may_reread`, neither the dataset's code nor the collate function runs again.
         """
         if self._log is None or not diagnosis.samples:
             return diagnosis
         try:
             with torch.no_grad():
                 found = find_samples(diagnosis, diagnosis.samples, inputs, list(self._log))
-                return self._with_rows(diagnosis, found, show) if found else diagnosis
+                return self._with_rows(diagnosis, found, show, may_reread) if found else diagnosis
         except Exception:
             logger.debug("The dataset rows could not be found.", exc_info=True)
             return diagnosis
 
-    def _with_rows(self, diagnosis: Diagnosis, found: list[set[Slot]], show: bool) -> Diagnosis:
-        indices_of = cache(_indices_by_position)
+    def _with_rows(self, diagnosis: Diagnosis, found: list[set[Slot]], show: bool, may_reread: bool) -> Diagnosis:
+        indices_of = cache(partial(_indices_by_position, may_reread=may_reread))
         candidates = [_indices_at(slots, indices_of, diagnosis.batch_size) for slots in found]
         slots = [max(each, key=lambda slot: slot.fetch.number) for each in found]
         indices: list[int | None] = [None] * len(slots)
@@ -70,13 +71,13 @@ class RowTracker:
             if not (fetch.source.keeps_order and all(len(each) == 1 for each in found)):
                 return diagnosis
         rows = [
-            self._row(sample, slot, index, show and count < _MAX_PREVIEWS)
+            self._row(sample, slot, index, show and count < _MAX_PREVIEWS, may_reread)
             for count, (sample, slot, index) in enumerate(zip(diagnosis.samples or (), slots, indices, strict=True))
         ]
         known = sorted({index for index in indices if index is not None})
         return replace(diagnosis, dataset_indices=known or None, rows=tuple(rows))
 
-    def _row(self, sample: int, slot: Slot, index: int | None, show: bool) -> Row:
+    def _row(self, sample: int, slot: Slot, index: int | None, show: bool, may_reread: bool) -> Row:
         fetch, parts = slot.fetch, slot.fetch.source.parts
         row, fields = Row(sample=sample, index=index), {}
         if parts and index is None:
@@ -87,7 +88,7 @@ class RowTracker:
         elif parts and index is not None:
             if type(parts.dataset) is Subset:
                 row = replace(row, base_index=previews.through_subsets(parts.dataset, index))
-            fields = previews.dataset_fields(parts, index) if show else {}
+            fields = previews.dataset_fields(parts, index, may_reread=may_reread) if show else {}
         if show and fetch.source.batched:
             position = 0 if fetch.is_one_row else slot.position
             fields |= previews.batch_fields(fetch.kept | fetch.tensors(), position, len(fetch.keys))
@@ -120,14 +121,14 @@ def _indices_at(slots: set[Slot], indices_of: Any, batch_size: int | None) -> se
     return found
 
 
-def _indices_by_position(fetch: Fetch) -> list[set[int]] | None:
+def _indices_by_position(fetch: Fetch, *, may_reread: bool) -> list[set[int]] | None:
     indices, parts = fetch.indices, fetch.source.parts
     if not indices:
         return None
     if fetch.is_stacked:
         return [{index} for index in indices]
     try:
-        return parts and rows_by_position(parts, indices, fetch.tensors())
+        return rows_by_position(parts, indices, fetch.tensors()) if parts and may_reread else None
     except Exception:
         logger.debug("The batch could not be made again.", exc_info=True)
         return None

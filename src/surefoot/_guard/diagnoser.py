@@ -95,6 +95,7 @@ class Diagnoser:
                 if seen.phase == "forward" and not step.delimited:
                     gap = gap or "a forward pass that had no backward pass may have written the buffer"
                 if found := self._trace(recording, optimizers, same_inputs=gap is None, in_a_row=in_a_row):
+                    found = self._with_rows(found, recording, update_lands=update_lands)
                     break
             is_healthy = bool(replays) and found is None
             if found and found.dataset_indices and not (components.parallel.sharded or update_lands):
@@ -121,7 +122,7 @@ class Diagnoser:
             if micro_batch.loss is not None and not math.isfinite(micro_batch.loss):
                 for recording in micro_batch.replays()[:1]:
                     if found := self._trace(recording, [], same_inputs=recording.gap is None, in_a_row=in_a_row):
-                        yield found
+                        yield self._with_rows(found, recording, update_lands=False)
 
     def _trace(
         self, recording: Recording, optimizers: list[Optimizer], *, same_inputs: bool, in_a_row: int
@@ -148,10 +149,11 @@ class Diagnoser:
             )
         if found and first and found.samples != first[0].samples:
             self._needs_search.add(_kind(found))
-        return found and self._with_rows(found, recording)
+        return found
 
-    def _with_rows(self, diagnosis: Diagnosis, recording: Recording) -> Diagnosis:
-        return self.rows.add_rows(diagnosis, recording.inputs, show=self._options.save_batch)
+    def _with_rows(self, diagnosis: Diagnosis, recording: Recording, *, update_lands: bool) -> Diagnosis:
+        show = self._options.save_batch
+        return self.rows.add_rows(diagnosis, recording.inputs, show=show, may_reread=not update_lands)
 
     def explain_spike(self, step: StepState, finding: Finding, usual_norm: float, *, update_lands: bool) -> Finding:
         """Return a harmful spike with the rank, the micro-batch and the samples whose gradient is far out."""
@@ -166,9 +168,8 @@ class Diagnoser:
             with logged_failure():
                 for recording in self._allowed(micro_batch_of(step, finding).replays(), update_lands=update_lands)[:1]:
                     if samples := self._samples_behind_spike(recording, usual_norm):
-                        diagnosis = self._with_rows(
-                            replace(diagnosis, samples=samples, cause="batch", hint=_OUTLIERS), recording
-                        )
+                        diagnosis = replace(diagnosis, samples=samples, cause="batch", hint=_OUTLIERS)
+                        diagnosis = self._with_rows(diagnosis, recording, update_lands=update_lands)
         return replace(finding, diagnosis=components.ranks.gather(diagnosis)[rank])
 
     def _samples_behind_spike(self, recording: Recording, usual_norm: float) -> list[int] | None:
@@ -186,7 +187,7 @@ class Diagnoser:
             for recording in self._allowed(recordings, update_lands=update_lands):
                 with suppress(Exception):  # the error has another cause, and has simply come again
                     if found := self._trace(recording, [], same_inputs=recording.gap is None, in_a_row=1):
-                        return recording, found
+                        return recording, self._with_rows(found, recording, update_lands=update_lands)
         return None, None
 
     def explain_evaluation(self, recording: Recording) -> Diagnosis | None:
@@ -195,7 +196,7 @@ class Diagnoser:
             return self.explain_error([recording], update_lands=True)[1]
         with logged_failure():
             if found := nan_in_inputs(recording.inputs):
-                return self._with_rows(found, recording)
+                return self._with_rows(found, recording, update_lands=True)
         return None
 
     def can_rewind_rng(self, step: StepState, finding: Finding, last_good: Recording | None, in_a_row: int) -> bool:
