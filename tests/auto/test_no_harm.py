@@ -51,6 +51,28 @@ def test_a_warning_runs_neither_the_dataset_nor_the_collate_function_again(auto,
     assert capsys.readouterr().out == "collated\n" * 20
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, type("OwnAdam", (torch.optim.Adam,), {})])
+def test_a_script_can_read_its_gradients_after_a_skipped_update(auto, kind):
+    auto()
+    model = mlp()
+    train(model, kind(model.parameters()), bad=2)
+    assert [parameter.grad.norm() for parameter in model.parameters()] == [0] * 4
+
+
+def test_replays_leave_the_attributes_of_parameters_as_they_were(auto):
+    """Opacus counts forward passes there."""
+
+    def count(layer, *_):
+        layer.weight.passes += 1
+
+    auto()
+    model, optimizer = model_and_optimizer()
+    model[0].weight.passes = 0
+    model[0].register_forward_hook(count)
+    train(model, optimizer, 5, bad=2)
+    assert (model[0].weight.passes, surefoot.load_incidents("incidents")[0].diagnosis.op) == (5, "div")
+
+
 def learning_rate_after(epoch_loss, bad):
     model, optimizer = model_and_optimizer()
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)

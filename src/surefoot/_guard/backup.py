@@ -3,6 +3,7 @@
 from typing import Any
 from weakref import ref
 
+import torch
 from torch.optim import Optimizer
 
 from surefoot._state.components import TrainingComponents
@@ -23,6 +24,8 @@ class StepBackup:
         self._schedulers: list[dict[str, Any]] = []
         self._settings: list[list[dict[str, Any]]] = []
         self._scaler: dict[str, Any] | None = None
+        #: The type of each gradient that has been dropped in this step, by its parameter's id.
+        self._dropped: dict[int, torch.dtype] = {}
         #: Whether the buffers were saved just before the step's first forward pass, and not some time earlier.
         self.is_exact = False
         #: The RNG state to go back to, if that is safe.
@@ -49,6 +52,7 @@ class StepBackup:
         """Let go of a step that is over."""
         self.is_exact, self._scaler, self.rng_state = False, None, None
         self._updates.clear()
+        self._dropped.clear()
 
     def save_update(self, optimizer: Optimizer, device: str | None = None) -> None:
         if ref(optimizer) not in self._updates:
@@ -66,8 +70,21 @@ class StepBackup:
             if (optimizer := reference()) is not None:
                 update.restore(optimizer)
         components.buffers.restore(nonfinite_only=not self.is_exact)
-        components.drop_gradients()
+        self.drop_gradients()
         components.parallel.forget_first_step()
+
+    def drop_gradients(self) -> None:
+        components = self._components
+        for parameter in () if components.parallel.sharding.hides_gradients else components.parameters():
+            if parameter.grad is not None and parameter.grad.layout is torch.strided:
+                self._dropped[id(parameter)] = parameter.grad.dtype
+        components.drop_gradients()
+
+    def leave_zero_gradients(self) -> None:
+        """A loop may read its gradients after the update, as to log them, and would fail on None."""
+        for parameter in self._components.parameters():
+            if dtype := self._dropped.get(id(parameter)):
+                parameter.grad = torch.zeros_like(parameter, dtype=dtype)
 
     def restore_scaler(self) -> None:
         if self._components.scaler and self._scaler:

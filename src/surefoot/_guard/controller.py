@@ -340,7 +340,7 @@ class StepController:
             for warning in self.investigator.review(step, optimizer) if is_first_call and not step.rejection else ():
                 self.actions.carry_out(step, *self.actions.consider(step, warning))
         if step.phase is Phase.REJECTED:
-            self.components.drop_gradients()
+            self._backup.drop_gradients()
         elif step.phase is Phase.UPDATING and step.delimited and self._interleaves is not False:
             self._backup.save_update(optimizer)
         elif step.phase is Phase.UPDATING and self._risk is Risk.HIGH:
@@ -368,6 +368,8 @@ class StepController:
                 self.investigator.note_update(step, optimizer)
         self.state.log.note_update(landed=ref(optimizer) in step.updated and not step.rejection)
         self._undo_if_rejected()
+        if step.rejection:
+            self._backup.leave_zero_gradients()
         if not step.delimited:
             recorder.restart()
             if step.phase is Phase.APPLIED and len(step.requested) == len(optimizers):

@@ -104,8 +104,8 @@ def attributes_kept(*owners: object) -> Iterator[None]:
 
 @contextmanager
 def assignments_undone(model: nn.Module) -> Iterator[None]:
-    """Undo what the block assigns to a model's modules, and to its tensors' `data` and `requires_grad`."""
-    with attributes_kept(*model.modules()), ExitStack() as undo:
+    """Undo what the block assigns to a model's modules, and to its tensors' attributes, as Opacus does."""
+    with attributes_kept(*model.modules(), *parameters_in(model)), ExitStack() as undo:
         for tensor in (*parameters_in(model), *model.buffers()):
             if not nn.parameter.is_lazy(tensor) and is_dense(tensor):
                 undo.callback(_restore_data, tensor, tensor.data)
