@@ -18,7 +18,6 @@ from torch.overrides import TorchFunctionMode
 from surefoot._causes.activations import ForwardMeasurement
 from surefoot._compat.dispatch import Call, OpDispatchMode, is_dense
 from surefoot._diagnosis import rejects_a_value
-from surefoot._gradients.upcast import UpcastMode
 from surefoot._recording import Recording
 from surefoot._state.components import TrainingComponents
 from surefoot._state.rng import RNGState
@@ -26,6 +25,7 @@ from surefoot._state.sandbox import sandboxed
 from surefoot._step import StepState
 from surefoot._tensors.layouts import real_values
 from surefoot._tensors.trees import copy_batch
+from surefoot._tensors.upcast import UpcastMode
 
 logger = logging.getLogger("surefoot")
 
@@ -42,7 +42,7 @@ class Batch:
     @property
     def recording(self) -> Recording | None:
         # The recorder's is preferred, since it also divides the loss as the loop did for gradient accumulation.
-        recorded = self._micro_batch.recordings.get(self._value or "loss")
+        recorded = self._micro_batch.recordings.get(self._value or "loss") or None
         return recorded if recorded or self.weight > 1 else next(iter(self._micro_batch.replays(self._value)), None)
 
     @cached_property

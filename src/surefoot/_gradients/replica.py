@@ -12,11 +12,11 @@ from torch import nn
 from surefoot._compat.backward import copy_gradient_hooks, leaf_gradients
 from surefoot._compat.module_state import ModuleState, stop_power_iteration
 from surefoot._gradients.targets import Direction, Target
-from surefoot._gradients.upcast import UpcastMode, upcast_dtype
 from surefoot._state.rng import RNGState
 from surefoot._state.sandbox import gradients_enabled
 from surefoot._tensors.losses import LossFunction
 from surefoot._tensors.trees import children, copy_batch, copy_leaf, rebuild
+from surefoot._tensors.upcast import UpcastMode, upcast_dtype
 
 
 class Problem(NamedTuple):

@@ -9,9 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -140,6 +137,11 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def _table(summaries: list[TensorSummary]) -> str:
+    # Importing rich draws from `random`, which would change a healthy run that has been seeded.
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table("workspace", "shape", "dtype", "values", box=None, pad_edge=False)
     for s in summaries:
         table.add_row(*(Text(printable(cell)) for cell in (s.name, str(list(s.shape)), s.dtype, s.status)))
