@@ -25,10 +25,15 @@ def set_mode(mode: TorchFunctionMode, *, on: bool) -> None:
             torch._C._push_on_torch_function_stack(mode)
         return
     others = [other for _ in range(depth) if (other := torch._C._pop_torch_function_stack()) is not mode]
-    if on:  # the mode of `with torch.device(...)` insists on the very bottom
-        others.insert(len(others) - (bool(others) and type(others[-1]).__name__ == "DeviceContext"), mode)
+    if on:
+        others.insert(len(others) - any(map(_is_default_device, others[-1:])), mode)
     for each in reversed(others):
         torch._C._push_on_torch_function_stack(each)
+
+
+def _is_default_device(mode: TorchFunctionMode) -> bool:
+    """The mode of `set_default_device` insists on the very bottom. That of `with torch.device(...)` pops the top."""
+    return type(mode).__name__ == "DeviceContext" and hasattr(mode, "old_device")
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
