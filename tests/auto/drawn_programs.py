@@ -6,7 +6,6 @@ import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import torch
@@ -326,10 +325,11 @@ class Run:
 
     def __call__(self):
         """Train, and return the model, its optimizers and its schedulers."""
-        if not self.in_thread:
+        # A worker that is forked from another thread than the main one can crash, with or without surefoot.
+        if not self.in_thread or self.loader == "worker":
             return self._train()
-        with ThreadPool(1) as pool:  # a loader's worker that is forked from an executor's thread cannot exit
-            return pool.apply(self._train)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self._train).result()
 
     def _train(self):
         rows, model = make_rows(), Net(self.layer)
