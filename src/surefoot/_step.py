@@ -82,7 +82,7 @@ class MicroBatch:
 
     def replays(self, value: str | None = None) -> list[Recording]:
         """Return the ways to compute a value again, the loss by default: the adapter's, then the recorder's."""
-        found = [self.recordings[name]] if (name := value or "loss") in self.recordings else []
+        found = [recorded] if (recorded := self.recordings.get(name := value or "loss")) else []
         if self.loss_fn and self.batch and self.batch.is_recoverable():
             found.insert(
                 name not in ("loss", "error"), Recording(self.batch.recover(), self.loss_fn, self.batch.rng_state)

@@ -42,6 +42,15 @@ train(uneven, of_uneven, 1)
 with Join([uneven]):
     results["join"] = train(uneven, of_uneven, 1 + rank)
 
+wrapped = DistributedDataParallel(mlp())
+of_wrapped = torch.optim.Adamax(wrapped.parameters())
+if rank == 0:
+    train(wrapped.module, of_wrapped, 2)
+results["first"] = train(wrapped, of_wrapped, 2)
+if rank == 0:
+    of_wrapped.step()
+    train(wrapped.module, torch.optim.NAdam(wrapped.parameters()), 2)
+
 dist.barrier()
 dist.destroy_process_group()
 results["alone"] = train(model, optimizer, 2 + rank, bad=1)

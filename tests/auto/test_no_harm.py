@@ -1,12 +1,17 @@
 """Healthy programs, and ones with a few bad rows, that a guard could easily make worse."""
 
+import contextlib
+import functools
 import gc
 import math
+import subprocess
+import sys
 import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.data import DataLoader, IterableDataset
 
 import surefoot
@@ -185,3 +190,168 @@ def most_batches_alive(*, is_guarded, watch, loader, accumulate):
 def test_the_guard_keeps_at_most_one_large_batch_more_than_the_loop(watch, loader, accumulate):
     settings = {"watch": watch, "loader": loader, "accumulate": accumulate}
     assert most_batches_alive(is_guarded=True, **settings) <= most_batches_alive(is_guarded=False, **settings) + 1
+
+
+def test_loading_the_guard_leaves_every_rng_state_as_it_was():
+    script = """
+import random, sys, numpy, torch, surefoot
+surefoot.auto(directory=None)
+import torch._dynamo
+states = lambda: (random.getstate(), numpy.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+model, rows = torch.nn.Linear(4, 1), torch.randn(8, 4)
+before = states()
+optimizer = torch.optim.SGD(model.parameters())
+for _ in range(20):
+    optimizer.zero_grad()
+    model(rows).mean().backward()
+    optimizer.step()
+assert states() == before
+assert "rich" not in sys.modules  # it draws a number, which the program's own import of it then would not
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "surefoot: guarded Linear (SGD) for 20 steps: no faults.\n")
+
+
+def sampled(model, x):
+    torch.multinomial(model(x).sigmoid(), 1)
+
+
+def scored(model, x):
+    torch.distributions.Normal(model(x), 1)
+
+
+def clipped(model, x):
+    model(x).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+
+
+def repairs_after_an_error(attempt):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in range(6):
+        x = torch.randn(8, 4)
+        x[0, 0] = math.nan if step == 3 else 0
+        try:
+            attempt(model, x)
+        except (ValueError, RuntimeError):
+            x = x.nan_to_num()
+        with contextlib.suppress(ValueError):
+            scored(model, x / (step != 4) * 0)
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    return [model]
+
+
+@pytest.mark.parametrize("attempt", [sampled, scored, clipped])
+def test_an_error_that_the_program_handles_reaches_it(auto, attempt):
+    program = functools.partial(repairs_after_an_error, attempt)
+    expected = weights_after(program)
+    session = auto()
+    assert torch.equal(weights_after(program), expected)
+    assert str(session).endswith("no faults.")
+
+
+def test_a_handler_for_other_errors_or_one_that_raises_again_does_not_count(auto):
+    session = auto()
+    model, optimizer = model_and_optimizer()
+    x = torch.full((8, 4), math.nan)
+    try:
+        scored(model, x)
+    except KeyError:
+        pytest.fail("no key is read")
+    except ValueError as error:
+        if "out of memory" not in str(error):
+            raise
+    model(x).sum().backward()
+    optimizer.step()
+    assert "1 skipped" in str(session)
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_dry_run_is_left_alone(auto, mode):
+    session = auto()
+    with mode():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.randn(8, 4)).sum().backward()
+        optimizer.step()
+    assert not session.guards
+    assert type(torch.ones(1)) is torch.Tensor
+    assert torch.ones(1).is_cpu
+
+
+def test_a_default_device_ends_where_the_program_ends_it(auto):
+    auto()
+    model, optimizer = model_and_optimizer()
+    train(model, optimizer)
+    with torch.device("meta"):
+        mlp()(torch.ones(2, 4))
+    assert torch.ones(1).is_cpu
+    torch.set_default_device("meta")
+    try:
+        assert mlp()(torch.ones(2, 4)).is_meta
+    finally:
+        torch.set_default_device(None)
+    assert torch.ones(1).is_cpu
+
+
+def test_a_deleted_teacher_is_freed_while_the_student_trains_on(auto, without_collections):
+    session = auto()
+    (model, optimizer), teacher = model_and_optimizer(), mlp().requires_grad_(False)
+    for x in torch.randn(20, 8, 4):
+        optimizer.zero_grad()
+        (model(x) - teacher(x)).square().mean().backward()
+        optimizer.step()
+    weight = weakref.ref(teacher[0].weight)
+    del teacher
+    assert weight() is None
+    train(model, optimizer, bad=0)
+    assert session.guards[0].incidents[-1].diagnosis.op == "div"
+
+
+def test_a_deleted_shard_of_the_data_is_freed(auto, without_collections):
+    auto()
+    model, optimizer = model_and_optimizer()
+    shard = torch.zeros(2**21, 4)
+    for start in range(0, 160, 8):
+        optimizer.zero_grad()
+        model(shard[start : start + 8]).square().mean().backward()
+        optimizer.step()
+    storage = weakref.ref(shard.untyped_storage())
+    del shard
+    assert storage() is None
+
+
+def test_models_that_were_built_together_are_freed_one_by_one(auto, without_collections):
+    session = auto()
+    folds = [model_and_optimizer() for _ in range(3)]
+    while folds:
+        train(*folds[0], 5, bad=2)
+        weight = weakref.ref(folds[0][0][0].weight)
+        del folds[0]
+        assert weight() is None
+    assert str(session).count("5 steps: 1 skipped") == 3
+
+
+def test_a_model_that_holds_its_optimizer_is_freed_by_a_collection(auto):
+    auto()
+    model, optimizer = model_and_optimizer()
+    model.optimizer = optimizer
+    train(model, optimizer, 5)
+    weight = weakref.ref(model[0].weight)
+    del model, optimizer
+    gc.collect()
+    assert weight() is None
+
+
+def test_the_guard_s_state_holds_no_source_around_the_line_at_fault(auto):
+    session = auto()
+    model, optimizer = model_and_optimizer()
+    train(model, optimizer, bad=1)
+    (guard,) = session.guards
+    diagnosis, state = guard.incidents[0].diagnosis, repr(guard.state_dict())
+    assert [text for _, text in diagnosis.context if text.strip() and text.strip() in state] == [
+        text for number, text in diagnosis.context if number == diagnosis.lineno
+    ]
+    assert len(diagnosis.context) > 1

@@ -84,7 +84,7 @@ def test_under_torchrun_ranks_skip_together_and_what_cannot_be_guarded_runs_on(t
     output = torchrun(2, *RUN, "-m", "tests.auto.ranks", folder=tmp_path, seconds=250)
     for rank in range(2):
         assert json.loads(Path(f"rank{rank}.json").read_text()) == dict.fromkeys(
-            ["ddp", "fsdp2", "join", "alone"], True
+            ["ddp", "fsdp2", "join", "first", "alone"], True
         )
     assert output.count("guarded Sequential (AdamW) for 3 steps: 2 skipped.") == 1
     assert output.count("guarded Sequential (SGD) for 4 steps: 1 skipped.") == 1

@@ -26,6 +26,8 @@ from surefoot._auto.models import by_name, class_name, find_models, parameter_id
 from surefoot._auto.summary import Summary
 from surefoot._auto.sweeps import leave_script_running
 from surefoot._compat.backward_end import in_backward_pass
+from surefoot._compat.heap import instances_of
+from surefoot._compat.subclasses import is_fake
 from surefoot._distributed.parallel import DataParallel, unsupported_set_up
 from surefoot._guard import Guard, StepController, attach
 from surefoot._guard.global_hooks import listener_of
@@ -63,6 +65,8 @@ class Discovery:
         self._waiting: weakref.WeakKeyDictionary[Optimizer, _Origin] = weakref.WeakKeyDictionary()
         #: Those that have been among too many to be one run.
         self._separate: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        #: Those whose modules have been called outside any parallel model since the last backward pass.
+        self._called_unwrapped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._refused: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
         #: The hooks of every guard in the process, oldest first; and those of the guards that were built here.
         self._all: weakref.WeakKeyDictionary[Hooks, None] = weakref.WeakKeyDictionary()
@@ -131,10 +135,13 @@ class Discovery:
             self._has_acted |= module.training
         elif id(module) not in self._unrelated and not is_sandboxed():
             self._unrelated[id(module)] = module
+            ids = parameter_ids(module)
+            in_use = [optimizer for optimizer in self._unguarded() if trains(optimizer, ids)]
             # Every rank calls a DDP, FSDP or DeepSpeed model at the same point. Any other call may be one rank's alone.
             if not self._needs_parallel_model() or _is_parallel(module):
-                ids = parameter_ids(module)
-                self._start([optimizer for optimizer in self._unguarded() if trains(optimizer, ids)], module)
+                self._start(in_use, module)
+            else:
+                self._called_unwrapped.update(in_use)
 
     module_evaluated = invalid_argument = raised = staticmethod(ignore)
 
@@ -145,6 +152,9 @@ class Discovery:
         with recorder.paused():
             if not _has_several_ranks():
                 self._start(self._together(None), None)
+            else:  # the guard must see whether this pass communicates
+                self._start([each for each in self._unguarded() if self._bypasses_ddp(each)], None)
+                self._called_unwrapped.clear()
             backward(*args, **kwargs)
             return self._start([each for each in self._unguarded() if _has_gradients(each)], None)
 
@@ -166,6 +176,14 @@ class Discovery:
         runs = [controller.components for controller in self._controllers().values()]
         self.start_over(lambda optimizer: any(optimizer in run.optimizers and run.parallel.joined for run in runs))
 
+    def _optimizer_freed(self, reference: "weakref.ref[StepController]") -> None:
+        """Let go of its model, which the guard of the others holds. A collection may have interrupted that guard."""
+        if (controller := reference()) is None or controller.thread != threading.get_ident():
+            return
+        if not (recorder.is_paused or controller.state.stop):
+            self.start_over(controller.components.optimizers.__contains__)
+            recorder.clear()
+
     def _guard_built(self, hooks: Hooks) -> None:
         controller, components = hooks.controller, hooks.controller.components
         self._summary.rank = components.ranks.rank
@@ -183,9 +201,10 @@ class Discovery:
 
     def _start(self, in_use: list[Optimizer], called: nn.Module | None) -> None:
         """Guard the optimizers that are in use, and those that are taken to train together with them."""
-        if in_use:
+        if in_use := list(filter(_has_values, in_use)):
             others = self._together(in_use[0]) if called is not None or not _has_several_ranks() else []
             optimizers = list(dict.fromkeys(in_use + others * self._separate.isdisjoint(in_use)))
+            optimizers = list(filter(_has_values, optimizers))
             self._free_earlier_runs()
             with self._summary.noting_refusal(_title(None, optimizers)):
                 self._build(optimizers, called)
@@ -229,6 +248,8 @@ class Discovery:
         self._has_acted = False
         for optimizer in optimizers:
             del self._refused[optimizer]
+            if len(models) > 1 and controller.components.ranks.size == 1:
+                weakref.finalize(optimizer, self._optimizer_freed, weakref.ref(controller)).atexit = False
         if called is not None:
             controller.module_called(called)
 
@@ -237,6 +258,11 @@ class Discovery:
         if self._all and (start := time.monotonic()) >= self._next_collection:
             gc.collect()
             self._next_collection = start + (time.monotonic() - start) / _COLLECTION_SHARE
+
+    def _bypasses_ddp(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._called_unwrapped and any(
+            trains(optimizer, parameter_ids(wrapper)) for wrapper in instances_of(DistributedDataParallel)
+        )
 
     def _needs_parallel_model(self) -> bool:
         return _has_several_ranks() and self._options.get("process_group") is None
@@ -293,6 +319,12 @@ def _has_several_ranks() -> bool:
 
 def _is_parallel(model: nn.Module) -> bool:
     return DataParallel(model).is_used
+
+
+def _has_values(optimizer: Optimizer) -> bool:
+    """Return False for a dry run, on meta or fake tensors."""
+    parameters = parameters_of(optimizer)
+    return not (parameters and all(parameter.is_meta or is_fake(parameter) for parameter in parameters))
 
 
 def _has_gradients(optimizer: Optimizer) -> bool:

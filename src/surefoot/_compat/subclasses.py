@@ -36,3 +36,8 @@ def map_inner_tensors(function: Callable[[Tensor], Tensor], tensor: Tensor) -> T
     names, context = tensor.__tensor_flatten__()
     inner = {name: map_inner_tensors(function, getattr(tensor, name)) for name in names}
     return tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())  # type: ignore[attr-defined]
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Return whether a tensor was made under `FakeTensorMode`, and so has no values."""
+    return type(local(tensor)).__name__ == "FakeTensor"

@@ -16,7 +16,7 @@ from surefoot._guard.state import GuardState
 from surefoot._incidents import Incident, StepCapture
 from surefoot._monitors import evaluation
 from surefoot._options import Options
-from surefoot._recording import Recording
+from surefoot._recording import Recording, is_handled
 from surefoot._recovery import RollbackPlan, RollbackReason
 from surefoot._state.components import TrainingComponents
 from surefoot._step import Finding, MicroBatch, Phase, StepState
@@ -199,6 +199,8 @@ class ActionRunner:
     def explain_error(self, step: StepState, error: Exception, recordings: list[Recording], *, may_go_on: bool) -> None:
         """Attach a diagnosis to an error that a bad value has caused, and record it. No other rank is needed."""
         if isinstance(error, TrainingDiverged) or hasattr(error, "surefoot_incident") or self._state.log.is_lost:
+            return
+        if is_handled(error):  # the program expects it, and goes on
             return
         last = step.micro_batches[-1] if step.batch else MicroBatch()
         candidates = (last.replays()[:1] if last.loss_fn else []) + recordings

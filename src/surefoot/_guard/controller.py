@@ -33,7 +33,7 @@ from surefoot._monitors.finite import FiniteMonitor, StepStats, as_scalar
 from surefoot._monitors.pre_clip import BackwardPass, PreClipMonitor
 from surefoot._monitors.update_risk import Risk
 from surefoot._options import Options
-from surefoot._recording import Recording, recorder
+from surefoot._recording import Recording, is_handled, recorder
 from surefoot._records import StepMetrics
 from surefoot._state.batch import KeptBatch
 from surefoot._state.components import TrainingComponents
@@ -259,7 +259,7 @@ class StepController:
         between_batches = self.step.delimited and self.step.batch is None
         if between_batches or not (self._trains_in_eval_mode or self.components.is_training()):
             return False
-        if not self._is_ours(recording):
+        if not self._is_ours(recording) or is_handled(error):
             return False
         micro_batch = self._accumulate()
         if micro_batch.error is None:
@@ -272,6 +272,8 @@ class StepController:
         """Return whether training can go on, since these non-finite gradients are of a step that will be skipped."""
         ours = set(map(id, self.components.gradients()))
         if self.options.on_fault == "stop" or not isinstance(gradients, list) or ours.isdisjoint(map(id, gradients)):
+            return False
+        if is_handled(error):
             return False
         self._withhold(error)
         return True
@@ -310,7 +312,7 @@ class StepController:
             self._begin(delimited=False, exact=has_closure)
         if not self.step.delimited:
             is_first = self.components.ranks.size > 1 and not self.step.requested
-            if is_first and not self._lone.is_alone(self.step, updates=True):
+            if is_first and not self._lone.is_alone(self.step, updates=True, awaits_closure=has_closure):
                 self.actions.prepare_step()
             self.state.raise_if_stopped()
         if moves_weights_first and self.step.phase is not Phase.REJECTED:
@@ -513,6 +515,8 @@ class StepController:
             self.actions.count_update(step)
         elif not (step.requested or step.rejection) and step.metrics and step.metrics.loss is not None:
             state.skips.in_a_row = 0
+        for recording in step.micro_batches[-1].recordings.values() if step.micro_batches else ():
+            recording.outlive_step(self.components.owns)
         step.micro_batches = []
         if not (was_exact or step.rejection):
             self._backup.save(exact=False)

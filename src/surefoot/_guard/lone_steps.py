@@ -38,8 +38,8 @@ class LoneSteps:
         ranks, group = self._components.ranks, self._components.parallel.process_group
         return ranks.collectives_on(group) if group is not None and ranks.size > 1 and ranks.are_connected else None
 
-    def is_alone(self, step: StepState, *, updates: bool) -> bool:
-        """Return whether the run has not communicated in this step. Without an update, the last one decides."""
+    def is_alone(self, step: StepState, *, updates: bool, awaits_closure: bool = False) -> bool:
+        """Return whether the run has not communicated in this step. Where that is still open, the last one decides."""
         components = self._components
         if components.ranks.size == 1:
             return False
@@ -52,6 +52,8 @@ class LoneSteps:
         if step.gradients is not None and not step.requested:
             self._was_alone = self._collectives is not None and self._collectives == self._count()
             self._has_averaged |= not self._was_alone
+        elif self._has_averaged and not (step.requested or step.delimited or awaits_closure):
+            return True  # an update with no backward pass
         return bool(self._was_alone)
 
     def check(

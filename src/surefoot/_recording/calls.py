@@ -148,15 +148,15 @@ class Call:
     #: Where the mode saw it, and the numbers of the graph nodes that it made with the mode off.
     site: object = None
     nodes = range(0)
-    #: The modules that it is known to call.
-    modules: tuple[nn.Module, ...] = ()
+    _modules: tuple[Any, ...] = ()
     #: Its result and that result's version, if it is a term of a loss.
     scalar: tuple[Tensor, int] | None = None
     #: Why a replay of it may differ.
     gap: str | None = None
 
     def __init__(self, function: Callable[..., Any], kind: Kind, stack: Stack, forward_pass: int) -> None:
-        self.function, self.kind, self.stack = function, kind, stack
+        self._function: Any = function
+        self.kind, self.stack = kind, stack
         self.number = next(_numbers)
         #: The earliest forward pass that it depends on.
         self.first_pass = forward_pass
@@ -166,6 +166,26 @@ class Call:
         self.writes: list[Value] = []
         #: Calls that must come first although it takes none of their results, such as in-place writes.
         self.after: list[Call] = []
+
+    @property
+    def function(self) -> Any:
+        return _strong(self._function)
+
+    @property
+    def modules(self) -> tuple[nn.Module, ...]:
+        """The modules that it is known to call."""
+        return self._modules and tuple(module for module in map(_strong, self._modules) if module is not None)
+
+    def add_module(self, module: nn.Module) -> None:
+        self._modules += (module,)
+
+    def hold_weakly(self, module: nn.Module) -> None:
+        self._function, *modules = (weakref.ref(x) if x is module else x for x in (self._function, *self._modules))
+        self._modules = tuple(modules)
+
+
+def _strong(held: Any) -> Any:
+    return held() if type(held) is weakref.ref else held
 
 
 @lru_cache(maxsize=1)

@@ -21,7 +21,7 @@ _INSTALLED = (*site.getsitepackages(), sysconfig.get_path("stdlib"), "<frozen ")
 
 
 @cache
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     if filename.startswith(_PACKAGE):
         return "_cli" in Path(filename).parts  # the demo
     return not (filename.startswith(_INSTALLED) or "site-packages" in filename or "dist-packages" in filename)
@@ -33,10 +33,10 @@ def current_stack() -> Stack:
     frame: FrameType | None = sys._getframe(3)
     while frame:
         code = frame.f_code
-        is_users = _is_users(code.co_filename)
-        if is_users or not code.co_filename.startswith(_PACKAGE):
+        is_last = is_users(code.co_filename)
+        if is_last or not code.co_filename.startswith(_PACKAGE):
             stack.append((code, frame.f_lineno or code.co_firstlineno))
-        frame = None if is_users else frame.f_back
+        frame = None if is_last else frame.f_back
     return stack
 
 

@@ -114,6 +114,10 @@ class Recorder:
         """Return a re-entrant context manager in which this thread records and reports nothing."""
         return self._thread()
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._thread().pauses)
+
     def pause(self) -> None:
         """Enter `paused`."""
         self._thread().__enter__()

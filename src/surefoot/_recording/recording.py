@@ -1,8 +1,9 @@
 """A recorded step, in the form that `diagnose` takes."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,13 @@ from surefoot._recording.calls import Call, Kind, Value, ancestors, size_of
 from surefoot._recording.inputs import fit_to_batch, name_inputs, starting_values
 from surefoot._recording.replay import Replay
 from surefoot._records.text import short_path
+from surefoot._state.modules import parameters_in
 from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan, is_finite, which_finite
 
 COMPILED = "compiled code is replayed eagerly"
+# A few recordings of earlier steps are kept, and each may keep alive a data set of this size.
+_LARGEST_OWN_DATA_SET = 16 * 2**20
 
 
 class Recording:
@@ -59,6 +63,9 @@ class Recording:
         """Return whether the step may read one of these parameters outside its `modules`."""
         return True
 
+    def outlive_step(self, owns: Callable[[nn.Module], bool]) -> None:
+        """Become empty, and false, once the program frees a data set that it read or a model that is not ours."""
+
     def redrawn(self, rng_state: RNGState) -> "Recording":
         """Return the same step with its random numbers drawn from another RNG state."""
         twin = copy.copy(self)
@@ -90,6 +97,21 @@ class CapturedRecording(Recording):
 
     def __init__(self, roots: list[Call], result: Value | None, batch: Batch | None) -> None:
         self._roots, self._result, self._batch = roots, result, batch
+
+    def __bool__(self) -> bool:
+        return bool(self._roots)
+
+    def outlive_step(self, owns: Callable[[nn.Module], bool]) -> None:
+        borrowed: list[Any] = []
+        for call in ancestors(self._roots):
+            if call.kind is Kind.SELECT and call.reads and (whole := call.reads[0]).original and not whole.is_copy:
+                borrowed += [whole.original()] * (size_of(whole.kept) > _LARGEST_OWN_DATA_SET)
+            for module in call.modules:
+                if not owns(module) and next(iter(parameters_in(module)), None) is not None:
+                    call.hold_weakly(module)
+                    borrowed.append(module)
+        empty = partial(_empty, weakref.ref(self))
+        self._borrowed = [weakref.ref(each, empty) for each in borrowed if each is not None]
 
     @cached_property
     def _plan(self) -> _Plan:
@@ -188,6 +210,11 @@ class CapturedRecording(Recording):
         # A data set that is only selected from would be alive anyway.
         wholes = {value.call.reads[0] for value in values if value.kept is not None and value.call and value.call.reads}
         return sum(size_of(v.kept) for v in values if v.kept is not None and (v.is_copy or v not in wholes))
+
+
+def _empty(reference: "weakref.ref[CapturedRecording]", _: object) -> None:
+    if recording := reference():
+        recording.__dict__ = vars(CapturedRecording([], None, None))
 
 
 def _contents(value: Value) -> Any:

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -117,7 +118,9 @@ class Tape:
                 if any(call.uses_model for call in entry.calls):
                     self._carried[key] = array
                 if is_wanted(array, entry.calls):
-                    self._entries[key] = entry
+                    self._entries[key] = entry._replace(
+                        array=weakref.ref(array, partial(_drop, weakref.ref(self), key))
+                    )
         self.calls, self._nbytes = [], 0
         self._has_exported, self._new_exports, self._nonfinite_export = False, [], None
 
@@ -206,7 +209,8 @@ class Tape:
             call.uses_model, call.nodes = True, range(graph.nodes_made(), 0)
             if isinstance(function, nn.Module):
                 note_attributes(function)
-                call.modules, call.training = (function,), function.training
+                call.add_module(function)
+                call.training = function.training
         self.calls.append(call)
         return call, operands
 
@@ -300,6 +304,12 @@ class Tape:
     def capture_call(self, call: Call) -> Recording:
         """Return the recording of a call that has not returned."""
         return CapturedRecording([call], None, self._batch)
+
+
+def _drop(reference: "weakref.ref[Tape]", key: int, _: object) -> None:
+    """Let go of the calls behind a tensor that has been freed."""
+    if tape := reference():
+        tape._entries.pop(key, None)
 
 
 def _is_parameter(tensor: Tensor) -> bool:

@@ -159,7 +159,7 @@ class RecordingThread(TorchFunctionMode):
             self.tell(lambda listener: listener.module_called(module))
             if outer := self.outermost:  # such as a checkpointed function
                 if outer.record:
-                    outer.record[0].modules += (module,)
+                    outer.record[0].add_module(module)
                 return run(*args, **kwargs)
             self._count_module_call()
             result = self.run(run, Outermost(module, Kind.OPAQUE, args, kwargs))

@@ -181,7 +181,8 @@ class TrainingComponents:
         return any(optimizer is own or optimizer in inner_optimizers(own) for own in self.optimizers)
 
     def _check_that_ranks_train_one_model(self) -> None:
-        if self.ranks.size == 1:
+        """DDP has checked its own group, and one of its ranks may be building this guard alone."""
+        if self.ranks.size == 1 or (self.ranks.group is not None and self.ranks.group is self.parallel.process_group):
             return
         names = hashlib.sha256(" ".join(self.named_parameters()).encode()).digest()
         if len(set(self.ranks.gather(names).values())) > 1:
