@@ -11,7 +11,7 @@ from torch import nn
 from surefoot._data import BadSamples
 from surefoot._distributed.ranks import Ranks
 from surefoot._incidents.incident import Action, Incident, Kind, StepCapture, from_json, repeat_key, to_json
-from surefoot._incidents.redaction import for_checkpoint
+from surefoot._incidents.redaction import without_previews
 from surefoot._incidents.store import IncidentStore
 from surefoot._options import Options
 from surefoot._patching import ignore
@@ -149,7 +149,7 @@ class IncidentLog:
         return {
             "counts": dict(self.counts),
             "readings": [list(metrics) for metrics in self.history],
-            "incidents": [to_json(for_checkpoint(incident)) for incident in self.incidents],
+            "incidents": [to_json(without_previews(incident)) for incident in self.incidents],
             "bad_samples": self.bad_samples.state_dict(),
         }
 

@@ -19,12 +19,6 @@ def without_previews(incident: Incident) -> Incident:
     return replace(incident, diagnosis=replace(diagnosis, rows=rows))
 
 
-def for_checkpoint(incident: Incident) -> Incident:
-    """Return a copy with no preview, and of the user's source only the line at fault."""
-    incident = without_previews(incident)
-    return replace(incident, diagnosis=incident.diagnosis and replace(incident.diagnosis, context=()))
-
-
 def without_batch_values(incident: Incident) -> Incident:
     """Return a copy with no preview, no hint, which quotes operands, and no range for any tensor."""
     incident = without_previews(incident)
