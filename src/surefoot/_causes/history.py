@@ -151,6 +151,8 @@ class History:
             return
         if sum(map(Tensor.numel, parameters)) * 4 > _SMALL_MODEL_BYTES:
             return
+        if self.sampled_weights and [v.shape for v in self.sampled_weights.values] != [p.shape for p in parameters]:
+            self.first_weights = self.calm_weights = self.sampled_weights = None  # a layer was resized in place
         kept = (self.first_weights, self.calm_weights if not trend.is_calm(metrics.loss) else None)
         old = self.sampled_weights
         reusable = old is not None and all(old is not copy for copy in kept)
