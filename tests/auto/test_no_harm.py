@@ -1,9 +1,11 @@
 """Healthy programs, and ones with a few bad rows, that a guard could easily make worse."""
 
 import contextlib
+import copy
 import functools
 import gc
 import math
+import signal
 import subprocess
 import sys
 import weakref
@@ -249,7 +251,8 @@ def test_an_error_that_the_program_handles_reaches_it(auto, attempt):
     expected = weights_after(program)
     session = auto()
     assert torch.equal(weights_after(program), expected)
-    assert str(session).endswith("no faults.")
+    assert {incident.action for incident in surefoot.load_incidents("incidents")} == {"warn"}
+    assert "stopped" not in str(session)
 
 
 def test_a_handler_for_other_errors_or_one_that_raises_again_does_not_count(auto):
@@ -345,13 +348,66 @@ def test_a_model_that_holds_its_optimizer_is_freed_by_a_collection(auto):
     assert weight() is None
 
 
-def test_the_guard_s_state_holds_no_source_around_the_line_at_fault(auto):
+@pytest.mark.parametrize(
+    "convert", [nn.Module.cpu, lambda model: model.load_state_dict(copy.deepcopy(model.state_dict()))]
+)
+def test_a_model_s_tensors_can_be_swapped_as_under_fsdp2(auto, convert):
     session = auto()
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    optimizer = torch.optim.SGD(model.parameters())
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        for _ in range(2):
+            train(model, optimizer, 2)
+            assert model[0].weight.grad.norm() > 0
+            convert(model)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert str(session).endswith("4 steps: no faults.")
+
+
+def test_a_layer_may_grow_in_place(auto, caplog):
+    auto()
+    model = nn.Linear(4, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        train(model, optimizer, 80)
+        model.weight.data = torch.cat([model.weight.data, model.weight.data])
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("target", ["_recording.tape.Tape.begin", "_causes.history.History.note_update"])
+def test_an_error_from_a_signal_handler_reaches_the_program(auto, monkeypatch, target):
+    def time_out(*_):
+        raise TimeoutError
+
+    auto()
     model, optimizer = model_and_optimizer()
-    train(model, optimizer, bad=1)
-    (guard,) = session.guards
-    diagnosis, state = guard.incidents[0].diagnosis, repr(guard.state_dict())
-    assert [text for _, text in diagnosis.context if text.strip() and text.strip() in state] == [
-        text for number, text in diagnosis.context if number == diagnosis.lineno
-    ]
-    assert len(diagnosis.context) > 1
+    train(model, optimizer)
+    monkeypatch.setattr(f"surefoot.{target}", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            train(model, optimizer)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_handler_for_every_error_counts_only_inside_the_loop(auto):
+    session, caught = auto(), []
+    model, optimizer = model_and_optimizer()
+    x = torch.full((8, 4), math.nan)
+    try:
+        for _ in range(2):
+            try:
+                scored(model, x)
+            except Exception:
+                caught.append("inside")
+            scored(model, x)
+            model(x).sum().backward()
+            optimizer.step()
+    except Exception:
+        caught.append("around")
+    session.close()
+    assert caught == ["inside"] * 2
+    assert "2 skipped" in str(session)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from surefoot._auto.sweeps import leave_script_running
+from surefoot._failures import failures
 from surefoot._guard.global_hooks import listener_of
 from surefoot.integrations.huggingface import GuardCallback
 from surefoot.integrations.huggingface._trainer import bare_optimizer, calling_trainer
@@ -23,7 +24,7 @@ class AutoGuardCallback(GuardCallback):
             return self.remove(trainer)
         try:
             super().on_train_begin(*args, **kwargs)
-        except Exception:
+        except failures():
             return self.remove(trainer)
         if hooks := listener_of(bare_optimizer(trainer)):
             leave_script_running(hooks.controller)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from surefoot._auto.sweeps import leave_script_running
+from surefoot._failures import failures
 from surefoot._guard.global_hooks import listener_of
 from surefoot.integrations.lightning import GuardCallback
 from surefoot.integrations.lightning._steps import refuse_unsupported
@@ -36,7 +37,7 @@ class AutoGuardCallback(GuardCallback):
         try:
             refuse_unsupported(trainer)
             super().on_train_start(trainer, pl_module)
-        except Exception:
+        except failures():
             return False
         if hooks := listener_of(trainer.optimizers[0]):
             leave_script_running(hooks.controller)

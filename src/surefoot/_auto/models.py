@@ -1,20 +1,20 @@
 """Finds the models that optimizers train. A parameter does not know its module, so this may walk the heap."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from torch import nn
 from torch.optim import Optimizer
 
 from surefoot._compat.deepspeed import is_engine
 from surefoot._compat.heap import instances_of
+from surefoot._failures import ignoring_failures
 from surefoot._state.modules import modules_by_name, parameters_in
 from surefoot._state.optimizer import updated_parameters
 
 
 def parameter_ids(module: nn.Module) -> set[int]:
     """A DeepSpeed engine's optimizer holds none of its parameters, so for an engine that optimizer's id is added."""
-    with suppress(Exception):  # a module on the heap may be half built
+    with ignoring_failures():  # a module on the heap may be half built
         return {*map(id, parameters_in(module)), *([id(module.basic_optimizer)] if is_engine(module) else [])}
     return set()
 

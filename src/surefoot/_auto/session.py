@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from surefoot._auto.imports import ImportWatcher
 from surefoot._auto.summary import Summary
 from surefoot._auto.tracebacks import hide_own_frames
+from surefoot._failures import ignoring_failures
 from surefoot._options import Options
 from surefoot._patching import wrap
 
@@ -139,13 +140,13 @@ class Session:
         """A loader sends indices to its workers before the first step, and only a tracker that exists sees them."""
         if not self._tracks_rows:
             self._tracks_rows = True
-            with suppress(Exception):  # surefoot cannot load here, which is reported for the first optimizer
+            with ignoring_failures():  # surefoot cannot load here, which is reported for the first optimizer
                 self._undo.callback(import_module("surefoot._data").RowTracker().close)
 
     def _watch_trainer(self, method: str, adapter: str, module: ModuleType) -> None:
         def with_callback(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
-                with suppress(Exception):  # without the callback, its optimizers are found as any others are
+                with ignoring_failures():  # without the callback, its optimizers are found as any others are
                     stack.enter_context(import_module(f"{__package__}.{adapter}").callback_added(trainer, self.options))
                 return train(trainer, *args, **kwargs)
 

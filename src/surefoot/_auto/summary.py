@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from surefoot._failures import failures
 from surefoot._patching import ignore
 from surefoot._records.text import printable, row_counts, short_path
 
@@ -45,7 +46,7 @@ class Summary:
         """Let the program go on unguarded if a guard cannot be built."""
         try:
             yield
-        except Exception as error:
+        except failures() as error:
             self.refuse(name, str(error))
 
     def refuse(self, name: str, reason: str) -> None:

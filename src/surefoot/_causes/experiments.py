@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from surefoot._causes.activations import ForwardMeasurement
 from surefoot._compat.dispatch import Call, OpDispatchMode, is_dense
 from surefoot._diagnosis import rejects_a_value
+from surefoot._failures import failures
 from surefoot._recording import Recording
 from surefoot._state.components import TrainingComponents
 from surefoot._state.rng import RNGState
@@ -126,7 +127,7 @@ class Experiments:
                 return Outcome(loss.item() * batch.weight, [_norm(p.grad, scale) for p in gradients_of])
         except _WouldCommunicateError:
             self.obstacle = "the step communicates with other ranks"
-        except Exception as error:
+        except failures() as error:
             logger.debug("An experiment on step %d raised %r", batch.step, error)
             if not float32 and (rejects_a_value(error) or "positive-definite" in str(error)):
                 return Outcome(math.nan)

@@ -25,6 +25,7 @@ from surefoot._causes.history import History
 from surefoot._causes.run_warnings import RunWarnings, SilentFailure, cleared
 from surefoot._causes.silent import SilentFailures
 from surefoot._compat.graph_dtypes import dtypes_behind
+from surefoot._failures import failures
 from surefoot._monitors.finite import Slots, StepStats
 from surefoot._monitors.layers import layer_history
 from surefoot._recording import Recording
@@ -231,7 +232,7 @@ class Investigator:
     def _contained(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except failures():
             level = logging.DEBUG if self._has_failed else logging.WARNING
             logger.log(level, "The search for root causes failed. The run is not affected.", exc_info=True)
             self._has_failed = True

@@ -10,6 +10,7 @@ from torch.utils.data import Subset, default_collate, default_convert
 
 from surefoot._compat.dataloader import LoaderParts
 from surefoot._data.rereading import private_copy, read_rows
+from surefoot._failures import failures
 from surefoot._state.rng import RNGState
 from surefoot._tensors.trees import copy_batch, parse_batch
 
@@ -79,7 +80,7 @@ def _collate(loader: LoaderParts, rows: Any) -> Entries:
     """Return the batch's entries by path; none if the collate function rejects these rows."""
     try:
         return dict(parse_batch(loader.collate_fn(copy_batch(rows))).leaves())
-    except Exception:
+    except failures():
         return {}
 
 

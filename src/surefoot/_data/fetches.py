@@ -4,7 +4,6 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.dataloader import LoaderParts, loader_parts, report_batches
 from surefoot._data.collation import keeps_order
+from surefoot._failures import ignoring_failures
 from surefoot._tensors.trees import parse_batch
 
 _MAX_FETCHES = 256
@@ -142,7 +142,7 @@ class FetchLog:
 
         def on_batch(*args: Any) -> None:
             # A batch that cannot be read is not noted, and its rows are unknown.
-            with suppress(Exception):
+            with ignoring_failures():
                 if log := this():
                     log._note(*args)
 

@@ -4,7 +4,6 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Mapping
-from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.utils.data import ConcatDataset, Subset, default_collate
 from surefoot._compat.dataloader import LoaderParts
 from surefoot._data.collation import full_name
 from surefoot._data.rereading import private_copy
+from surefoot._failures import ignoring_failures
 
 _MAX_FIELDS, _MAX_CHARACTERS, _MAX_TOKENS = 3, 80, 64
 _ID = re.compile(r"(^|[_.])(id|idx|index|uid|key)$", re.IGNORECASE)
@@ -39,7 +39,7 @@ def _underneath(dataset: Any, index: int) -> tuple[Any, int]:
 def dataset_fields(parts: LoaderParts, index: int, *, may_reread: bool) -> dict[str, Any]:
     """Return what the dataset holds for a row. One that cannot be read safely gives nothing."""
     dataset, index = _underneath(parts.dataset, index)
-    with suppress(Exception):
+    with ignoring_failures():
         if type(dataset) in (list, tuple):
             return _fields(dataset[index])
         if full_name(dataset) == "datasets.arrow_dataset.Dataset":  # as stored: no transform, no image decoded
@@ -73,7 +73,7 @@ def describe(fields: Mapping[str, Any], tokenizer: Any) -> str | None:
     ids = {name: int(value) for name, value in fields.items() if _ID.search(name) and _is_integer(value)}
     texts = {name: os.fspath(value) for name, value in fields.items() if isinstance(value, (str, os.PathLike))}
     if tokenizer is not None and "input_ids" in fields and not any(" " in text for text in texts.values()):
-        with suppress(Exception):
+        with ignoring_failures():
             padding = getattr(tokenizer, "pad_token_id", None)
             tokens = [
                 token for token in torch.as_tensor(fields["input_ids"]).tolist() if token >= 0 and token != padding

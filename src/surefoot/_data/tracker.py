@@ -15,6 +15,7 @@ from surefoot._data import previews
 from surefoot._data.collation import rows_by_position
 from surefoot._data.fetches import Fetch, FetchLog
 from surefoot._data.matching import Slot, find_samples
+from surefoot._failures import failures
 from surefoot._records import Diagnosis, Row
 
 logger = logging.getLogger("surefoot")
@@ -50,7 +51,7 @@ class RowTracker:
             with torch.no_grad():
                 found = find_samples(diagnosis, diagnosis.samples, inputs, list(self._log))
                 return self._with_rows(diagnosis, found, show, may_reread) if found else diagnosis
-        except Exception:
+        except failures():
             logger.debug("The dataset rows could not be found.", exc_info=True)
             return diagnosis
 
@@ -129,6 +130,6 @@ def _indices_by_position(fetch: Fetch, *, may_reread: bool) -> list[set[int]] | 
         return [{index} for index in indices]
     try:
         return rows_by_position(parts, indices, fetch.tensors()) if parts and may_reread else None
-    except Exception:
+    except failures():
         logger.debug("The batch could not be made again.", exc_info=True)
         return None

@@ -13,6 +13,7 @@ from surefoot._compat.sharding import is_sharded
 from surefoot._diagnosis.batch_dim import NO_SAMPLES, Guess, infer_layout
 from surefoot._diagnosis.sample_search import search_batch
 from surefoot._diagnosis.trace import Trace
+from surefoot._failures import failures
 from surefoot._records import Diagnosis, Hint
 from surefoot._state.modules import parameters_in
 from surefoot._state.optimizer import parameters_of
@@ -136,7 +137,7 @@ class _Step:
             with Trace(self.model, batch, guess, self.optimizers, self.other_modules) as trace:
                 try:
                     loss = self._loss(batch)
-                except Exception as error:
+                except failures() as error:
                     trace.observe_error(error)
                     if not trace.has_fault:
                         raise

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from surefoot._diagnosis.batch_dim import Layout
+from surefoot._failures import failures
 from surefoot._tensors.trees import Node
 
 _PROBES = 8
@@ -43,7 +44,7 @@ def search_batch(
             raise _OutOfReplays
         try:
             return fails(layout.select(batch, samples))
-        except Exception:  # the step cannot take a batch of this size
+        except failures():  # the step cannot take a batch of this size
             return None
 
     def fails_on(samples: list[int]) -> bool | None:

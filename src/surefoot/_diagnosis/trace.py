@@ -22,6 +22,7 @@ from surefoot._diagnosis.sample_axes import SampleAxes
 from surefoot._diagnosis.sites import Site
 from surefoot._diagnosis.tracker import Tracker
 from surefoot._diagnosis.update import try_update
+from surefoot._failures import failures
 from surefoot._records import Diagnosis, Hop
 from surefoot._records.diagnosis import Cause, Phase
 from surefoot._state.modules import parameters_in, without_fsdp
@@ -132,7 +133,7 @@ class Trace:
     def _contained(self) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except failures():
             self._failed = True
             logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
 

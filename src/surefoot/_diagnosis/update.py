@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from surefoot._diagnosis.hint_rules import magnitude
 from surefoot._diagnosis.hints import dtype_limit, harm_clause, number
+from surefoot._failures import failures
 from surefoot._records import Diagnosis, Hint, TensorSummary
 from surefoot._records.diagnosis import Cause
 from surefoot._state.optimizer import state_tensors, updated_parameters
@@ -85,7 +86,7 @@ def _updated(optimizer: Optimizer) -> Optimizer | None:
     try:
         clone = _copy_optimizer(optimizer, {})
         clone.step()
-    except Exception as error:
+    except failures() as error:
         logger.info("The update of %s cannot be tried on copies: %r", type(optimizer).__name__, error)
         return None
     finally:

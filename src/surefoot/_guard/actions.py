@@ -200,8 +200,8 @@ class ActionRunner:
         """Attach a diagnosis to an error that a bad value has caused, and record it. No other rank is needed."""
         if isinstance(error, TrainingDiverged) or hasattr(error, "surefoot_incident") or self._state.log.is_lost:
             return
-        if is_handled(error):  # the program expects it, and goes on
-            return
+        goes_on = self._options.on_fault != "stop" and is_handled(error)
+        may_go_on |= goes_on
         last = step.micro_batches[-1] if step.batch else MicroBatch()
         candidates = (last.replays()[:1] if last.loss_fn else []) + recordings
         recording, diagnosis = self.diagnoser.explain_error(candidates, update_lands=may_go_on)
@@ -214,7 +214,7 @@ class ActionRunner:
         incident = Incident(
             step=number,
             kind="fault",
-            action="stop",
+            action="warn" if goes_on else "stop",
             message=f"Step {number} raised {type(error).__name__}, and it holds a bad value.",
             ranks=[components.ranks.rank],
             diagnosis=finding.diagnosis,

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from surefoot._compat.graph import TRACING
 from surefoot._data import RowTracker, merge_rows
 from surefoot._diagnosis import NOT_REPRODUCED, diagnose_step, find_samples, nan_in_inputs
+from surefoot._failures import failures, ignoring_failures
 from surefoot._options import Options
 from surefoot._recording import Recording, possible_side_effect, recorder
 from surefoot._records import Diagnosis
@@ -36,7 +37,7 @@ _OUTLIERS = (
 def logged_failure() -> Iterator[None]:
     try:
         yield
-    except Exception:
+    except failures():
         logger.warning("The step could not be diagnosed. It is still handled as the options say.", exc_info=True)
 
 
@@ -185,7 +186,7 @@ class Diagnoser:
         """Return the first of the recordings that shows a bad value on this rank, and where that came from."""
         if not self._components.parallel.sharded:
             for recording in self._allowed(recordings, update_lands=update_lands):
-                with suppress(Exception):  # the error has another cause, and has simply come again
+                with ignoring_failures():  # the error has another cause, and has simply come again
                     if found := self._trace(recording, [], same_inputs=recording.gap is None, in_a_row=1):
                         return recording, self._with_rows(found, recording, update_lands=update_lands)
         return None, None
@@ -231,7 +232,7 @@ class Diagnoser:
         """Return whether, on every rank, a pass whose loss is not finite has finite gradients without a loss scale."""
         answer = self._components.ranks.rank not in finding.ranks
         if not (answer or self._components.parallel.sharded):
-            with suppress(Exception):  # a function has rejected a bad value
+            with ignoring_failures():  # a function has rejected a bad value
                 for recording in self._allowed(micro_batch_of(step, finding).replays(), update_lands=False)[-1:]:
                     answer = math.isfinite(self._run(recording, recording.inputs)[1])
         return all(self._components.ranks.gather(answer).values())
@@ -252,7 +253,7 @@ class Diagnoser:
     def _passes(self, recording: Recording) -> bool:
         try:
             return math.isfinite(sum(self._run(recording, recording.inputs)))
-        except Exception:  # a function has rejected a bad value
+        except failures():  # a function has rejected a bad value
             return False
 
     def _run(self, recording: Recording, inputs: Any) -> tuple[float, float]:

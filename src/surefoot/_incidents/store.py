@@ -13,6 +13,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from surefoot._failures import failures
 from surefoot._incidents import folders
 from surefoot._incidents.folders import BAD_ROWS, BATCH, OPTIMIZERS, RECORD, SETUP, WEIGHTS
 from surefoot._incidents.incident import Incident, StepCapture, to_json
@@ -200,5 +201,5 @@ def _own_folder(entry: _Entry) -> Path | None:
 def _warning_on_failure(task: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except failures() as error:
         logger.warning("Could not %s: %s", task, error)

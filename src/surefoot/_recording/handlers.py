@@ -1,52 +1,62 @@
-"""Whether the user's own code would catch an error that was raised now. Only its source shows that."""
+"""Whether the user's own code expects an error that is raised now. Only its source shows that."""
 
 import ast
 import linecache
 import sys
 import traceback
-from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 from surefoot._recording.frames import is_users
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_CATCH_ALL = {"Exception", "BaseException"}
 
 
 def is_handled(error: Exception) -> bool:
-    """Return whether an `except` clause or a `suppress` would take the error, and not raise or exit."""
+    """Return whether an `except` clause or a `suppress` would take the error, and not raise or exit.
+
+    One that takes every error counts only inside the loop. Around it, it merely notes that the run was lost.
+    """
     names = {kind.__name__ for kind in type(error).__mro__}
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if line and is_users(filename := frame.f_code.co_filename):
-            for caught, goes_on in _handlers("".join(linecache.getlines(filename)), line):
-                if goes_on and not names.isdisjoint(caught):
-                    return True
+        filename = frame.f_code.co_filename
+        if frame.f_globals.get("__name__", "").startswith(("torch.", "surefoot.")):
+            continue
+        for node in _statements_around("".join(linecache.getlines(filename)), line or 0):
+            if isinstance(node, _LOOPS):
+                names -= _CATCH_ALL
+            elif is_users(filename) and not names.isdisjoint(_caught_by(node)):
+                return True
     return False
 
 
 @lru_cache(maxsize=256)
-def _handlers(source: str, line: int) -> list[tuple[set[str], bool]]:
-    """Return the handlers around a line: the names of what each catches, and whether the program then goes on."""
+def _statements_around(source: str, line: int) -> list[ast.AST]:
+    """Return the loops, `try` and `with` statements whose bodies hold a line, innermost first, within its function."""
     try:
-        return list(_around(ast.parse(source), line))
+        tree = ast.parse(source)
     except SyntaxError:  # the file has been edited
         return []
+    around: list[ast.AST] = []
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Try, ast.With, *_LOOPS, *_SCOPES)) and _holds(node.body, line):
+            around = [] if isinstance(node, _SCOPES) else [node, *around]
+    return around
 
 
-def _around(tree: ast.AST, line: int) -> Iterator[tuple[set[str], bool]]:
-    nodes = [node for node in ast.walk(tree) if isinstance(node, (ast.Try, ast.With, *_SCOPES)) and _holds(node, line)]
-    for node in reversed(nodes):
-        if isinstance(node, _SCOPES):
-            return
-        if isinstance(node, ast.Try):
-            for handler in node.handlers:
-                yield _names(handler.type) if handler.type else {"BaseException"}, not _leaves(handler)
-        else:
-            yield from ((names, True) for item in node.items if "suppress" in (names := _names(item)))
+def _holds(body: Any, line: int) -> bool:
+    first, last = (body[0], body[-1]) if isinstance(body, list) else (body, body)
+    return first.lineno <= line <= last.end_lineno
 
 
-def _holds(node: ast.Try | ast.With | ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, line: int) -> bool:
-    body = node.body if isinstance(node.body, list) else [node.body]
-    return body[0].lineno <= line <= (body[-1].end_lineno or line)
+def _caught_by(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Try):
+        kinds = [handler.type or ast.Name("BaseException") for handler in node.handlers if not _leaves(handler)]
+        return set().union(*map(_names, kinds))
+    items = node.items if isinstance(node, ast.With) else []
+    return set().union(*(names for names in map(_names, items) if "suppress" in names))
 
 
 def _leaves(handler: ast.ExceptHandler) -> bool:

@@ -5,6 +5,7 @@ since dynamo would try to compile that.
 """
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -40,6 +41,7 @@ class Patches:
         asks = self._replace((torch.overrides, "has_torch_function"), self._unrecorded)
         interception.script_as(asks, "aten::has_torch_function")
         self._replace((Tensor, "backward"), self._unrecorded)
+        self._replace((torch.utils, "swap_tensors"), self._swap)
         # Workers are forked in `__iter__`, so they stay paused for good.
         loading = (DataLoader, "__iter__"), interception.loader_fetch()
         for target in (*loading, (torch.optim.Optimizer, "zero_grad"), (nn.Module, "zero_grad")):
@@ -133,6 +135,20 @@ class Patches:
                 return original(*args, **kwargs)
 
         return unrecorded
+
+    def _swap(self, original: Function) -> Function:
+        """`Module.to` and `load_state_dict` may swap tensors, which torch refuses if one has a weak reference."""
+        local = self._local
+
+        def swap(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or (thread := local.thread) is None:
+                return original(*args, **kwargs)
+            with thread:
+                if any(map(weakref.getweakrefcount, (*args, *kwargs.values()))):
+                    thread.tape.clear()
+                return original(*args, **kwargs)
+
+        return swap
 
     def _checked(self, check: Function, original: Function) -> Function:
         local = self._local

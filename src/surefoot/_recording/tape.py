@@ -107,20 +107,21 @@ class Tape:
             self._entries.pop(id(tensor), None)
 
     def clear(self) -> None:
-        """Let go of every call, and so of the modules that they ran."""
+        """Let go of every call, and so of the modules that they ran, and refer to no tensor."""
         self._batch = None
         self._forget(lambda *_: False)
+        self._carried.clear()
 
     def _forget(self, is_wanted: Callable[[Any, list[Call]], bool]) -> None:
         entries, self._entries = self._entries, {}
-        for key, entry in entries.items():
+        for key, entry in entries.copy().items():
             if (array := entry.array()) is not None:
                 if any(call.uses_model for call in entry.calls):
                     self._carried[key] = array
                 if is_wanted(array, entry.calls):
-                    self._entries[key] = entry._replace(
-                        array=weakref.ref(array, partial(_drop, weakref.ref(self), key))
-                    )
+                    drop = partial(self._entries.pop, key)  # a Python callback can lose a signal's error
+                    self._entries[key] = entry._replace(array=weakref.ref(array, drop))
+        entries.clear()  # it is in a cycle with those callbacks
         self.calls, self._nbytes = [], 0
         self._has_exported, self._new_exports, self._nonfinite_export = False, [], None
 
@@ -304,12 +305,6 @@ class Tape:
     def capture_call(self, call: Call) -> Recording:
         """Return the recording of a call that has not returned."""
         return CapturedRecording([call], None, self._batch)
-
-
-def _drop(reference: "weakref.ref[Tape]", key: int, _: object) -> None:
-    """Let go of the calls behind a tensor that has been freed."""
-    if tape := reference():
-        tape._entries.pop(key, None)
 
 
 def _is_parameter(tensor: Tensor) -> bool:

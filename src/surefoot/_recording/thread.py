@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surefoot._compat import graph, interception
+from surefoot._failures import failures
 from surefoot._recording.calls import Call, Kind, classify
 from surefoot._recording.recording import COMPILED, Recording
 from surefoot._recording.tape import Operands, Tape
@@ -22,7 +23,6 @@ logger = logging.getLogger("surefoot")
 
 # Without a backward pass, more calls than these are an evaluation, a rollout or the code after training.
 _MAX_CALLS, _MAX_MODULE_CALLS_WITHOUT_GRAD = 10_000, 16
-_NEW_PARAMETER = nn.Parameter.__new__.__code__
 
 
 class Listener(Protocol):
@@ -65,11 +65,13 @@ class RecordingThread(TorchFunctionMode):
         #: The frame of the running compiled function's wrapper.
         self.compiled_frame: FrameType | None = None
         self.is_mode_on = self._is_handling = False
+        self.tape = Tape()
         self.deactivate()
 
     def deactivate(self) -> None:
         """Stop recording, and forget all that was recorded and learned."""
         self.is_active = False
+        self.tape.clear()
         self.tape = Tape()
         #: By device, a number that is NaN if a kernel was spared an invalid argument.
         self.flags: dict[torch.device, Tensor] = {}
@@ -112,8 +114,6 @@ class RecordingThread(TorchFunctionMode):
             if is_passed_on:
                 return func(*args, **kwargs)
             frame = sys._getframe(1)
-            if frame.f_code is _NEW_PARAMETER:  # `Module.to` cannot swap a parameter to which there is a weak reference
-                return func(*args, **kwargs)
             if interception.in_custom_forward():
                 self._safely(self._note_custom_function, frame)
                 return func(*args, **kwargs)
@@ -283,6 +283,6 @@ class RecordingThread(TorchFunctionMode):
         """Do the recorder's own work, whose failure must not reach the user's code."""
         try:
             return work(*args)
-        except Exception:
+        except failures():
             logger.debug("A call could not be recorded.", exc_info=True)
             return None

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from surefoot._compat.attributes import tensor_versions
+from surefoot._failures import failures
 from surefoot._state.rng import RNGState
 from surefoot._tensors.trees import batch_tensors, copy_batch
 
@@ -33,7 +34,7 @@ class KeptBatch:
             self.nbytes = sum(tensor.element_size() * tensor.numel() for tensor in self._tensors)
             self._is_cloned |= previous is None and self.nbytes <= _MAX_FIRST_CLONE_BYTES
             self._copy = copy_batch(batch) if self._is_cloned else copy_batch(batch, _same)
-        except Exception:
+        except failures():
             logger.debug("A batch could not be copied; a replay will use it as it is then.", exc_info=True)
             self._copy, self._tensors, self.nbytes = batch, [], 0
         if self._loop_edits:  # the clone is all that is needed

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot._failures import failures
 from surefoot._records import TensorSummary
 from surefoot._tensors.layouts import chunks, dtype_name, plain_parts, stored_values
 
@@ -31,7 +32,7 @@ def summarize(name: str, tensor: Tensor) -> TensorSummary:
             finite = values[values.isfinite()]
             if len(finite) and len(parts) == 1 and not chunk.is_complex():
                 extremes += map(float, finite.aminmax())
-    except Exception as error:
+    except failures() as error:
         return TensorSummary(name, shape, dtype, error=str(error).partition("\n")[0] or repr(error))
     low, high = min(extremes, default=None), max(extremes, default=None)
     return TensorSummary(name, shape, dtype, nan, posinf, neginf, low, high)

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from surefoot._failures import failures
+
 _LEAVES = (torch.Tensor, int, float, str, type(None), bytes, bytearray, range, memoryview)
 _SCALARS = frozenset({int, float, bool, str, bytes})
 _RNGS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -77,7 +79,7 @@ def rebuild(node: Any, pairs: list[tuple[Any, Any]]) -> Any:
         return [child for _, child in pairs]
     try:
         twin = copy.copy(node)
-    except Exception:  # it wraps an open file, say
+    except failures():  # it wraps an open file, say
         return node
     for key, child in pairs if twin is not node else ():  # a singleton, such as a logger, is its own copy
         object.__setattr__(twin, key, child)  # also for frozen dataclasses
