@@ -1,6 +1,7 @@
 """Runs saved from finite outliers, and healthy steps skipped, against a 6-sigma rule and gradient clipping."""
 
 import logging
+import math
 import statistics
 from collections import deque
 from functools import partial
@@ -43,7 +44,7 @@ def data(seed, kind):
 
 
 def train(seed, kind, rival, make_optimizer):
-    """Return the final test loss and the number of skipped steps."""
+    """Return the final test loss, which is infinite for a run that was stopped, and the number of skipped steps."""
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(6, 32), nn.ReLU(), nn.Linear(32, 1))
     optimizer = make_optimizer(model.parameters())
@@ -62,7 +63,10 @@ def train(seed, kind, rival, make_optimizer):
             if is_outlier:
                 skips += 1
                 continue
-        optimizer.step()
+        try:
+            optimizer.step()
+        except surefoot.TrainingDiverged:
+            return math.inf, guard.counts["skips"]
     if guard:
         guard.close()
     x = torch.randn(2000, 6)
