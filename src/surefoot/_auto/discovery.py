@@ -203,8 +203,8 @@ class Discovery:
         """Guard the optimizers that are in use, and those that are taken to train together with them."""
         if in_use := list(filter(_has_values, in_use)):
             others = self._together(in_use[0]) if called is not None or not _has_several_ranks() else []
-            optimizers = list(dict.fromkeys(in_use + others * self._separate.isdisjoint(in_use)))
-            optimizers = list(filter(_has_values, optimizers))
+            others = list(filter(_has_values, others)) if self._separate.isdisjoint(in_use) else []
+            optimizers = list(dict.fromkeys(in_use + others))
             self._free_earlier_runs()
             with self._summary.noting_refusal(_title(None, optimizers)):
                 self._build(optimizers, called)

@@ -17,7 +17,6 @@ from surefoot._recording.calls import Call, Kind, Value, ancestors, size_of
 from surefoot._recording.inputs import fit_to_batch, name_inputs, starting_values
 from surefoot._recording.replay import Replay
 from surefoot._records.text import short_path
-from surefoot._state.modules import parameters_in
 from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan, is_finite, which_finite
 
@@ -107,7 +106,7 @@ class CapturedRecording(Recording):
             if call.kind is Kind.SELECT and call.reads and (whole := call.reads[0]).original and not whole.is_copy:
                 borrowed += [whole.original()] * (size_of(whole.kept) > _LARGEST_OWN_DATA_SET)
             for module in call.modules:
-                if not owns(module) and next(iter(parameters_in(module)), None) is not None:
+                if not owns(module) and any(nn.Module.named_parameters(module)):
                     call.hold_weakly(module)
                     borrowed.append(module)
         empty = partial(_empty, weakref.ref(self))
