@@ -47,7 +47,7 @@ def forget_probes():
     dispatch._mode_class.cache_clear()
     for module in [module for name, module in sys.modules.items() if name.startswith("surefoot.")]:
         for feature in [value for value in vars(module).values() if type(value) is Feature]:
-            feature._available = None
+            vars(feature).pop("is_on", None)
 
 
 def train(factors):

@@ -36,7 +36,7 @@ def torchrun(processes, *command, folder, seconds=400):
 def close_guards():
     """A guard that only waits to be collected would go on listening, and for longer on one rank than on another."""
     hooks = sys.modules.get("surefoot._guard.global_hooks")
-    for listener in list(hooks._listeners) if hooks else ():
+    for listener in hooks.PATCHES.listeners() if hooks else ():
         listener.close()
 
 

@@ -7,6 +7,8 @@ from surefoot._recording import recorder
 
 
 class Notes:
+    calls_its_model = False
+
     def __init__(self, *, skips=False):
         self.skips, self.modules, self.outputs, self.invalid, self.errors = skips, [], [], [], []
 

@@ -192,7 +192,7 @@ def test_a_generators_output_outlives_the_discriminators_update():
     with listening():
         fake = generator(torch.randn(8, 4))
         critic(fake.detach()).sum().backward()
-        recorder.backward_ended()
+        recorder.paused().backward_ended()
         recorder.restart()
         loss = critic(fake).sum()
         recording = recorder.capture(loss)
@@ -207,7 +207,7 @@ def test_a_hidden_state_is_replayed_as_it_was_without_the_steps_before():
             out, hidden = model(torch.randn(5, 2, 3), hidden.detach())
             kept.append((loss := out.sum(), recorder.capture(loss)))
             loss.backward()
-            recorder.backward_ended()
+            recorder.paused().backward_ended()
     for loss, recording in kept:
         assert_same(replay(recording), loss)
         assert recording.gap is None
@@ -256,7 +256,7 @@ def test_logging_the_last_loss_is_no_gap_in_the_next_step():
         for _ in range(3):
             recording = recorder.capture(loss := model(torch.randn(8, 4)).sum())
             loss.backward()
-            recorder.backward_ended()
+            recorder.paused().backward_ended()
             recorder.restart()
             loss.item(), loss.detach().item()
     assert recording.gap is None

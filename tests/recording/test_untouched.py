@@ -32,7 +32,7 @@ def train_step(model, x):
     loss = model(x).sum()
     recording = recorder.capture(loss)
     loss.backward()
-    recorder.backward_ended()
+    recorder.paused().backward_ended()
     return recording
 
 
@@ -84,7 +84,7 @@ def test_only_threads_that_train_are_recorded():
         found.append(train_step(model, torch.ones(4)))
         recorder.restart()
         found.append(train_step(model, torch.ones(4)))
-        recorder.pause()
+        recorder.paused().__enter__()
 
     with listening() as notes:
         thread = threading.Thread(target=work)

@@ -12,12 +12,12 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -26,6 +26,7 @@ from surefoot._auto.models import by_name, class_name, find_models, parameter_id
 from surefoot._auto.summary import Summary
 from surefoot._auto.sweeps import leave_script_running
 from surefoot._compat.backward_end import in_backward_pass
+from surefoot._compat.compiler import around_eagerly, eagerly
 from surefoot._compat.heap import instances_of
 from surefoot._compat.subclasses import is_fake
 from surefoot._distributed.parallel import DataParallel, unsupported_set_up
@@ -33,10 +34,9 @@ from surefoot._guard import Guard, StepController, attach
 from surefoot._guard.global_hooks import listener_of
 from surefoot._guard.guard import guard_of, observers
 from surefoot._guard.hooks import Hooks
-from surefoot._patching import ignore, wrap
+from surefoot._patching import PatchGroup, ignore, own_calls
 from surefoot._recording import recorder
 from surefoot._state.optimizer import inner_optimizers, parameters_of
-from surefoot._state.sandbox import is_sandboxed
 
 T = TypeVar("T")
 
@@ -75,15 +75,12 @@ class Discovery:
         self._unrelated: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._has_acted = False
         self._next_collection = 0.0
-        self._unsubscribe: Callable[[], None] | None = None
+        self._unsubscribe: Callable[[], object] | None = None
         self._undo = ExitStack()
         observers.append(self._guard_built)
         self._undo.callback(observers.remove, self._guard_built)
-        for caller in (torch.Tensor, torch.autograd):  # the first comes before a guard's own wrapper of the second
-            self._undo.callback(wrap(caller, "backward", torch.compiler.disable(self._backward)))
-        self._undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._step_started)))
-        self._undo.callback(wrap(DistributedDataParallel, "__init__", self._ddp_built))
-        self._undo.callback(wrap(Join, "__init__", self._join_built))
+        self._undo.callback(_PATCHES.subscribe(self))
+        self._undo.enter_context(register_optimizer_step_pre_hook(eagerly(self._step_started)))
 
     @property
     def guards(self) -> list[Guard]:
@@ -91,9 +88,7 @@ class Discovery:
 
     def note(self, optimizer: Optimizer) -> None:
         """Take in an optimizer that may be new. Its own constructor may still be running."""
-        if not (
-            optimizer in self._known or is_sandboxed() or any(each.controller.replaying for each in _keys(self._all))
-        ):
+        if not (optimizer in self._known or own_calls.depth):
             self._known.add(optimizer)
             self._wait_for([optimizer])
 
@@ -133,7 +128,7 @@ class Discovery:
     def module_called(self, module: nn.Module) -> None:
         if not torch.is_grad_enabled():
             self._has_acted |= module.training
-        elif id(module) not in self._unrelated and not is_sandboxed():
+        elif id(module) not in self._unrelated and not own_calls.depth:
             self._unrelated[id(module)] = module
             ids = parameter_ids(module)
             in_use = [optimizer for optimizer in self._unguarded() if trains(optimizer, ids)]
@@ -143,11 +138,12 @@ class Discovery:
             else:
                 self._called_unwrapped.update(in_use)
 
+    calls_its_model = False
     module_evaluated = invalid_argument = raised = staticmethod(ignore)
 
-    def _backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Catch what calls no module that the recorder sees: bare tensors, and compiled functions."""
-        if not self._waiting or is_sandboxed() or in_backward_pass():
+        if not self._waiting or own_calls.depth or in_backward_pass():
             return backward(*args, **kwargs)
         with recorder.paused():
             if not _has_several_ranks():
@@ -160,17 +156,17 @@ class Discovery:
 
     def _step_started(self, optimizer: Optimizer, *_: object) -> None:
         """Catch a first step whose passes run in its closure. torch calls an optimizer's own hooks after this one."""
-        if optimizer in self._waiting and not is_sandboxed():
+        if optimizer in self._waiting and not own_calls.depth:
             with recorder.paused():
                 self._start([each for each in self._unguarded() if each is optimizer], None)
 
-    def _ddp_built(self, init: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def ddp_built(self, init: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
         """A guard from before knows nothing of the other ranks."""
         init(model, *args, **kwargs)
         ids = parameter_ids(model)
         self.start_over(lambda optimizer: trains(optimizer, ids))
 
-    def _join_built(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def join_built(self, init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A guard from before would raise at its next step, where a new one is refused."""
         init(*args, **kwargs)
         runs = [controller.components for controller in self._controllers().values()]
@@ -180,7 +176,7 @@ class Discovery:
         """Let go of its model, which the guard of the others holds. A collection may have interrupted that guard."""
         if (controller := reference()) is None or controller.thread != threading.get_ident():
             return
-        if not (recorder.is_paused or controller.state.stop):
+        if not (recorder.paused().pauses or controller.state.stop):
             self.start_over(controller.components.optimizers.__contains__)
             recorder.clear()
 
@@ -306,6 +302,16 @@ class Discovery:
 
     def _controllers(self) -> dict[Hooks, StepController]:
         return {hooks: hooks.controller for hooks in _keys(self._all) if hooks.controller.components.optimizers}
+
+
+def _told(event: str, original: Callable[..., None], *args: Any, **kwargs: Any) -> Any:
+    listeners = _PATCHES.listeners()
+    return getattr(listeners[0], event)(original, *args, **kwargs) if listeners else original(*args, **kwargs)
+
+
+_PATCHES: PatchGroup[Discovery] = PatchGroup(
+    "discovery", **{event: around_eagerly(partial(_told, event)) for event in ("backward", "ddp_built", "join_built")}
+)
 
 
 def _keys(mapping: "weakref.WeakKeyDictionary[T, Any]") -> list[T]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot._auto.summary import Summary
-from surefoot._patching import wrap
+from surefoot._patching import PatchGroup, around
 
 if TYPE_CHECKING:
     from surefoot._incidents.log import IncidentLog
@@ -27,7 +27,7 @@ class ExitCode:
         self._summary: Summary | None = None
         if is_first_process:
             atexit.register(self._at_exit)
-            wrap(sys, "exit", self._exit)
+            PatchGroup[ExitCode]("run", exit=around(self._exit)).subscribe(self)
 
     def follow(self, summary: Summary) -> None:
         self._summary, summary.on_change = summary, self._note

@@ -9,15 +9,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import fields
 from functools import partial
 from importlib import import_module
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from surefoot._auto.imports import ImportWatcher
 from surefoot._auto.summary import Summary
 from surefoot._auto.tracebacks import hide_own_frames
 from surefoot._failures import ignoring_failures
 from surefoot._options import Options
-from surefoot._patching import wrap
+from surefoot._patching import PatchGroup, around
 
 if TYPE_CHECKING:
     from surefoot._auto.discovery import Discovery
@@ -25,12 +24,6 @@ if TYPE_CHECKING:
 
 DEFAULTS: dict[str, Any] = {"on_fault": "skip"}
 _OBJECTS = ("scheduler", "scaler", "extra_state", "process_group")
-# The module of each Trainer, its method that trains, and the module here that adds the callback to it.
-_TRAINERS = {
-    "lightning.pytorch.trainer.trainer": ("fit", "lightning"),
-    "pytorch_lightning.trainer.trainer": ("fit", "lightning"),
-    "transformers.trainer": ("train", "huggingface"),
-}
 
 
 def auto(**guard_options: Any) -> "Session":
@@ -75,15 +68,12 @@ class Session:
         self._undo = ExitStack()
         atexit.register(self._at_exit)
         self._undo.callback(atexit.unregister, self._at_exit)
-        self._undo.callback(wrap(sys, "excepthook", self._excepthook))
-        had_torch = "torch" in sys.modules
-        callbacks = {name: partial(self._watch_trainer, *adapter) for name, adapter in _TRAINERS.items()}
-        self._undo.callback(ImportWatcher({"torch": self._watch_torch, **callbacks}).close)
-        if had_torch:
-            self._track_rows()
+        self._undo.callback(_PATCHES.subscribe(self))
+        if "torch" in sys.modules:
+            self.track_rows()
             for each in gc.get_objects():
                 if issubclass(type(each), sys.modules["torch"].optim.Optimizer) and "param_groups" in vars(each):
-                    self._note_optimizer(each)
+                    self.note_optimizer(each)
 
     @property
     def guards(self) -> list["Guard"]:
@@ -107,27 +97,17 @@ class Session:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.explain(error)
+        self.close()
+
+    def explain(self, error: BaseException | None) -> None:
         if error and self._discovery:
             self._discovery.explain(error)
-        self.close()
 
     def __repr__(self) -> str:
         return str(self.summary) if self.summary else "surefoot: on, and waiting for an optimizer to step."
 
-    def _watch_torch(self, torch: ModuleType) -> None:
-        def then(note: Callable[[Any], None], method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            method(*args, **kwargs)
-            if not torch.compiler.is_compiling():
-                note(args[0])
-
-        for owner, name, note in [
-            (torch.optim.Optimizer, "__init__", self._note_optimizer),
-            (torch.optim.Optimizer, "__setstate__", self._note_optimizer),  # a copy, or one from a pickle
-            (torch.utils.data.DataLoader, "__init__", self._track_rows),
-        ]:
-            self._undo.callback(wrap(owner, name, partial(then, note)))
-
-    def _note_optimizer(self, optimizer: Any) -> None:
+    def note_optimizer(self, optimizer: Any) -> None:
         with self.summary.noting_refusal(type(optimizer).__name__):
             if self._discovery is None:
                 from surefoot._auto.discovery import Discovery
@@ -136,29 +116,12 @@ class Session:
                 self._undo.callback(self._discovery.close)
             self._discovery.note(optimizer)
 
-    def _track_rows(self, _loader: object = None) -> None:
+    def track_rows(self, _loader: object = None) -> None:
         """A loader sends indices to its workers before the first step, and only a tracker that exists sees them."""
         if not self._tracks_rows:
             self._tracks_rows = True
             with ignoring_failures():  # surefoot cannot load here, which is reported for the first optimizer
                 self._undo.callback(import_module("surefoot._data").RowTracker().close)
-
-    def _watch_trainer(self, method: str, adapter: str, module: ModuleType) -> None:
-        def with_callback(train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            with ExitStack() as stack:
-                with ignoring_failures():  # without the callback, its optimizers are found as any others are
-                    stack.enter_context(import_module(f"{__package__}.{adapter}").callback_added(trainer, self.options))
-                return train(trainer, *args, **kwargs)
-
-        self._undo.callback(wrap(module.Trainer, method, with_callback))
-
-    def _excepthook(
-        self, show: Callable[..., None], kind: type, error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        if self._discovery:
-            self._discovery.explain(error)
-        hide_own_frames(error)
-        show(kind, error, error.__traceback__ or traceback)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._process:
@@ -170,3 +133,34 @@ class Session:
             with suppress(OSError, ValueError):  # the program has closed a stream
                 sys.stdout.flush()
                 print(self.summary, file=sys.stderr)
+
+
+def _built(note: Callable[[Session, Any], None], init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    init(*args, **kwargs)
+    if not sys.modules["torch"].compiler.is_compiling() and Session.current:
+        note(Session.current, args[0])
+
+
+def _train(adapter: str, train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as stack:
+        with ignoring_failures():  # without the callback, its optimizers are found as any others are
+            if session := Session.current:
+                stack.enter_context(import_module(f"{__package__}.{adapter}").callback_added(trainer, session.options))
+        return train(trainer, *args, **kwargs)
+
+
+def _excepthook(show: Callable[..., None], kind: type, error: BaseException, traceback: TracebackType | None) -> None:
+    if Session.current:
+        Session.current.explain(error)
+        hide_own_frames(error)
+    show(kind, error, error.__traceback__ or traceback)
+
+
+_PATCHES: PatchGroup[Session] = PatchGroup(
+    "auto",
+    excepthook=around(_excepthook),
+    optimizer_built=around(partial(_built, Session.note_optimizer)),
+    loader_built=around(partial(_built, Session.track_rows)),
+    lightning=around(partial(_train, "lightning")),
+    huggingface=around(partial(_train, "huggingface")),
+)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,14 +17,15 @@ VERSIONS = Feature(
     without="Every tensor is taken to have changed at every step, which is slower.",
 )
 _never_equal = itertools.count()
+_version = attrgetter("_version")
 
 
 def tensor_versions(tensors: Sequence[Tensor]) -> list[int]:
     """Return how often each tensor has been written in place. Writes through `.data` are not counted."""
-    if not VERSIONS:
+    if not VERSIONS.is_on:
         return [next(_never_equal) for _ in tensors]
     try:
-        return [tensor._version for tensor in tensors]
+        return [*map(_version, tensors)]
     except RuntimeError:  # asking each tensor first would double the cost of every step's calls
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 

@@ -21,4 +21,4 @@ def at_end_of_backward(root: Tensor, callback: Callable[[], None]) -> RemovableH
 
 def in_backward_pass() -> bool:
     """Return whether autograd is running this code, on the training thread or on a device's own."""
-    return bool(BACKWARD_END) and torch._C._current_graph_task_id() != -1
+    return BACKWARD_END.is_on and torch._C._current_graph_task_id() != -1

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import IterableDataset, dataloader
 
 from surefoot._compat.probing import Feature
-from surefoot._patching import wrap
+from surefoot._patching import PatchGroup, around
 
 
 class LoaderParts(NamedTuple):
@@ -31,46 +31,46 @@ def loader_parts(iterator: Any) -> LoaderParts:
     return LoaderParts(iterator._dataset, iterator._collate_fn, iterator._auto_collation, size, iterator._num_workers)
 
 
-def report_batches(on_batch: Callable[[Any, int, Any, Any], None]) -> Callable[[], None]:
-    """Call `on_batch(iterator, number, index, batch)` for each batch of any DataLoader. Return what undoes that.
+#: For each iterator, the indices that it has drawn and not yet delivered, by task number.
+_drawn: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
 
-    `index` is what the sampler gave for the batch, or None if it was sent to a worker before this call.
-    """
-    # For each iterator, the indices that it has drawn and not yet delivered, by task number.
-    drawn: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
 
-    def next_index(original: Any, iterator: Any) -> Any:
-        index = original(iterator)
-        # A sampler may refill the list that it has yielded.
-        drawn.setdefault(iterator, {})[getattr(iterator, "_send_idx", 0)] = index[:] if type(index) is list else index
-        return index
+def _next_index(original: Any, iterator: Any) -> Any:
+    index = original(iterator)
+    # A sampler may refill the list that it has yielded.
+    _drawn.setdefault(iterator, {})[getattr(iterator, "_send_idx", 0)] = index[:] if type(index) is list else index
+    return index
 
-    def next_in_process(original: Any, iterator: Any) -> Any:
-        batch = original(iterator)
-        on_batch(iterator, iterator._num_yielded, drawn.get(iterator, {}).pop(0, None), batch)
-        return batch
 
-    def next_from_worker(original: Any, iterator: Any) -> Any:
-        waiting = set(iterator._task_info)
-        batch = original(iterator)
-        # Workers may finish out of order. The task that was delivered is the one that has left the table.
-        done, indices = waiting - iterator._task_info.keys(), drawn.get(iterator, {})
-        on_batch(iterator, iterator._num_yielded, indices.pop(done.pop(), None) if len(done) == 1 else None, batch)
-        for task in indices.keys() - iterator._task_info.keys():
-            del indices[task]
-        return batch
+def _next_in_process(original: Any, iterator: Any) -> Any:
+    batch = original(iterator)
+    return _delivered(iterator, _drawn.get(iterator, {}).pop(0, None), batch)
 
-    undo = [
-        wrap(dataloader._BaseDataLoaderIter, "_next_index", next_index),
-        wrap(dataloader._SingleProcessDataLoaderIter, "_next_data", next_in_process),
-        wrap(dataloader._MultiProcessingDataLoaderIter, "_next_data", next_from_worker),
-    ]
 
-    def stop() -> None:
-        for unwrap in undo:
-            unwrap()
+def _next_from_worker(original: Any, iterator: Any) -> Any:
+    waiting = set(iterator._task_info)
+    batch = original(iterator)
+    # Workers may finish out of order. The task that was delivered is the one that has left the table.
+    done, indices = waiting - iterator._task_info.keys(), _drawn.get(iterator, {})
+    index = indices.pop(done.pop(), None) if len(done) == 1 else None
+    for task in indices.keys() - iterator._task_info.keys():
+        del indices[task]
+    return _delivered(iterator, index, batch)
 
-    return stop
+
+def _delivered(iterator: Any, index: Any, batch: Any) -> Any:
+    for listener in LOADER_PATCHES.listeners():
+        listener.batch_delivered(iterator, iterator._num_yielded, index, batch)
+    return batch
+
+
+#: Its listeners get what the sampler gave for each batch, or None if that went to a worker before the patches did.
+LOADER_PATCHES: PatchGroup[Any] = PatchGroup(
+    "rows",
+    next_index=around(_next_index),
+    next_in_process=around(_next_in_process),
+    next_from_worker=around(_next_from_worker),
+)
 
 
 def _probe() -> None:
@@ -84,8 +84,7 @@ def _probe() -> None:
         methods = [method for method in vars(kind).values() if hasattr(method, "__code__")]
         if missing := names.difference(*(method.__code__.co_names for method in methods)):
             raise AttributeError(f"{kind.__name__} has no {', '.join(sorted(missing))}")
-    _ = vars(base)["_next_index"], vars(workers)["_next_data"]
-    _ = vars(dataloader._SingleProcessDataLoaderIter)["_next_data"]
+    LOADER_PATCHES.probe()
 
 
 LOADER_INDICES = Feature(_probe, without="Faults are not traced to rows of the dataset.")

@@ -22,7 +22,7 @@ FOREACH = Feature(_probe, without="Tensors are checked one at a time, which is s
 
 def group(tensors: list[Tensor]) -> list[list[Tensor]]:
     """Split tensors into lists of one device and dtype, which one kernel launch can read."""
-    if tensors and FOREACH:
+    if tensors and FOREACH.is_on:
         found = torch._C._group_tensors_by_device_and_dtype([tensors], False)  # type: ignore[list-item]
         return [alike for (alike,), _ in found.values()]  # type: ignore[misc]
     groups = defaultdict(list)
@@ -37,20 +37,20 @@ def join(tensors: list[Tensor]) -> Tensor:
     ordered = sorted(tensors, key=Tensor.dim)
     first, last = bisect_left(ordered, 1, key=Tensor.dim), bisect_left(ordered, 2, key=Tensor.dim)
     vectors, others = ordered[first:last], ordered[:first] + ordered[last:]
-    flat = [torch._C._nn.flatten_dense_tensors(others)] if others and FOREACH else map(Tensor.flatten, others)
+    flat = [torch._C._nn.flatten_dense_tensors(others)] if others and FOREACH.is_on else map(Tensor.flatten, others)
     return torch.cat([*vectors, *flat])
 
 
 def norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> Tensor:
     """Return a vector of the norms of tensors that are on one device."""
-    if FOREACH:
+    if FOREACH.is_on:
         return torch.stack(torch._foreach_norm(tensors, order, dtype=dtype))
     return torch.stack([torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors])
 
 
 def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target."""
-    if FOREACH:
+    if FOREACH.is_on:
         torch._foreach_copy_(targets, sources)
     else:
         for target, source in zip(targets, sources, strict=True):

@@ -26,4 +26,4 @@ TWISTER_BYTES = Feature(_probe, without="NumPy's RNG state is read whole at each
 def twister_bytes() -> bytes | None:
     """Return bytes that change with every draw of random bits, or None if there is no quick way to get them."""
     generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    return _bytes_of(generator) if type(generator) is np.random.MT19937 and TWISTER_BYTES else None
+    return _bytes_of(generator) if type(generator) is np.random.MT19937 and TWISTER_BYTES.is_on else None

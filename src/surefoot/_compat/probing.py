@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 
 logger = logging.getLogger("surefoot")
 
@@ -14,17 +15,19 @@ class Feature:
 
     def __init__(self, probe: Callable[[], object], *, without: str) -> None:
         self._probe, self._without = probe, without
-        self._available: bool | None = None
+
+    @cached_property
+    def is_on(self) -> bool:
+        """After the first time this is a plain attribute, so code that runs in every step reads it."""
+        try:
+            self._probe()
+        except Exception as error:
+            logger.warning("%s A private API that it needs has changed: %r", self._without, error)
+            return False
+        return True
 
     def __bool__(self) -> bool:
-        if self._available is None:
-            try:
-                self._probe()
-                self._available = True
-            except Exception as error:
-                self._available = False
-                logger.warning("%s A private API that it needs has changed: %r", self._without, error)
-        return self._available
+        return self.is_on
 
     def require(self) -> None:
         """Raise if the feature is off, for a call that has no other purpose."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot._compat.attributes import tensor_versions
-from surefoot._compat.dataloader import LoaderParts, loader_parts, report_batches
+from surefoot._compat.dataloader import LOADER_PATCHES, LoaderParts, loader_parts
 from surefoot._data.collation import keeps_order
 from surefoot._failures import ignoring_failures
 from surefoot._tensors.trees import parse_batch
@@ -138,22 +138,15 @@ class FetchLog:
     def __init__(self) -> None:
         # Apart for each iterator, so that an evaluation does not push out a prefetched training batch.
         self._recent: dict[weakref.ref[Any], _Recent] = {}
-        this = weakref.ref(self)
-
-        def on_batch(*args: Any) -> None:
-            # A batch that cannot be read is not noted, and its rows are unknown.
-            with ignoring_failures():
-                if log := this():
-                    log._note(*args)
-
-        weakref.finalize(self, report_batches(on_batch))
+        LOADER_PATCHES.subscribe(self)
 
     def __iter__(self) -> Iterator[Fetch]:
         return (fetch for recent in list(self._recent.values()) for fetch in list(recent.fetches))
 
-    def _note(self, iterator: Any, number: int, index: Any, batch: Any) -> None:
+    def batch_delivered(self, iterator: Any, number: int, index: Any, batch: Any) -> None:
         for key in [key for key in self._recent if key() is None]:
             del self._recent[key]
-        if (key := weakref.ref(iterator)) not in self._recent:
-            self._recent[key] = _Recent(Source(iterator))
-        self._recent[key].add(number, index, batch)
+        with ignoring_failures():  # a batch that cannot be read is not noted, and its rows are unknown
+            if (key := weakref.ref(iterator)) not in self._recent:
+                self._recent[key] = _Recent(Source(iterator))
+            self._recent[key].add(number, index, batch)

@@ -1,7 +1,6 @@
 """Adds the dataset rows to a diagnosis."""
 
 import logging
-import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import Subset
 
-from surefoot._compat.dataloader import LOADER_INDICES
+from surefoot._compat.dataloader import LOADER_INDICES, LOADER_PATCHES
 from surefoot._data import previews
 from surefoot._data.collation import rows_by_position
 from surefoot._data.fetches import Fetch, FetchLog
@@ -21,8 +20,6 @@ from surefoot._records import Diagnosis, Row
 logger = logging.getLogger("surefoot")
 
 _MAX_PREVIEWS = 3
-# Trackers share one log, which stops when the last of them lets go of it.
-_logs: weakref.WeakSet[FetchLog] = weakref.WeakSet()
 
 
 class RowTracker:
@@ -31,10 +28,8 @@ class RowTracker:
     def __init__(self) -> None:
         #: Anything with `decode(token_ids)`, to show a row's `input_ids` as text.
         self.tokenizer: Any = None
-        self._log: FetchLog | None = None
-        if LOADER_INDICES:
-            self._log = next(iter(_logs), None) or FetchLog()
-            _logs.add(self._log)
+        # Trackers share one log, which stops when the last of them lets go of it.
+        self._log: FetchLog | None = next(iter(LOADER_PATCHES.listeners() or [FetchLog()])) if LOADER_INDICES else None
 
     def close(self) -> None:
         self._log = None

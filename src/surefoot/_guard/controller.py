@@ -33,12 +33,12 @@ from surefoot._monitors.finite import FiniteMonitor, StepStats, as_scalar
 from surefoot._monitors.pre_clip import BackwardPass, PreClipMonitor
 from surefoot._monitors.update_risk import Risk
 from surefoot._options import Options
+from surefoot._patching import own_calls
 from surefoot._recording import Recording, is_handled, recorder
 from surefoot._records import StepMetrics
 from surefoot._state.batch import KeptBatch
 from surefoot._state.components import TrainingComponents
 from surefoot._state.modules import parameters_in
-from surefoot._state.sandbox import is_sandboxed
 from surefoot._step import Finding, MicroBatch, Phase, StepState
 from surefoot._tensors.losses import LossFunction
 
@@ -184,10 +184,15 @@ class StepController:
 
     # Events from the hooks and the recorder.
 
-    def module_called(self, module: nn.Module) -> None:
-        """The recorder reports each outermost call. In a loop without an adapter, the first one begins a step."""
+    def module_called(self, module: nn.Module) -> bool:
+        self._module_called(module)
+        return self.components.owns(module)
+
+    calls_its_model = False
+
+    def _module_called(self, module: nn.Module) -> None:
         step, trains = self.step, torch.is_grad_enabled()
-        if is_sandboxed() or not (module.training or self._trains_in_eval_mode) or not self.components.owns(module):
+        if own_calls.depth or not (module.training or self._trains_in_eval_mode) or not self.components.owns(module):
             return
         if step.phase is Phase.IDLE:
             # Without gradients too, a module in training mode writes its buffers. One rank may make that call alone.
@@ -202,14 +207,14 @@ class StepController:
             self._backup.save(exact=True)
 
     def module_evaluated(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if not (module.training or is_sandboxed()) and self.components.owns(module):
+        if not (module.training or own_calls.depth) and self.components.owns(module):
             self.actions.check_evaluation(module, args, kwargs, output)
 
     def observed(self, name: str, value: Any) -> None:
         with recorder.paused():
             scalar = as_scalar(name, value)
             # What comes after a skipped update belongs to the skipped step.
-            if is_sandboxed() or self.closed or (self.step.phase is Phase.REJECTED and self._backup.is_exact):
+            if own_calls.depth or self.closed or (self.step.phase is Phase.REJECTED and self._backup.is_exact):
                 return
             micro_batch = self._accumulate()
             micro_batch.observed.append((name, scalar))
@@ -254,7 +259,7 @@ class StepController:
 
     def invalid_argument(self, error: Exception, recording: Recording) -> bool:
         """Take an error that a bad value has caused for a fault, if this is a training step that may be skipped."""
-        if is_sandboxed() or self.options.on_fault == "stop" or not torch.is_grad_enabled():
+        if own_calls.depth or self.options.on_fault == "stop" or not torch.is_grad_enabled():
             return False
         between_batches = self.step.delimited and self.step.batch is None
         if between_batches or not (self._trains_in_eval_mode or self.components.is_training()):
@@ -280,7 +285,7 @@ class StepController:
 
     def raised(self, error: BaseException, recording: Recording | None, *, ends_run: bool = False) -> None:
         """Explain an error that is on its way to the user, if it comes from a NaN. The loop may yet catch it."""
-        if is_sandboxed():
+        if own_calls.depth:
             return
         with recorder.paused():
             if not isinstance(error, Exception):

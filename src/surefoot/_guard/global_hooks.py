@@ -5,8 +5,7 @@ and are removed when the last one has been closed or collected.
 """
 
 import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -17,12 +16,11 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from surefoot._compat import clipping
 from surefoot._compat.backward_end import in_backward_pass
+from surefoot._compat.compiler import around_eagerly, eagerly
 from surefoot._guard.controller import StepController
-from surefoot._patching import wrap
+from surefoot._patching import Installer, PatchGroup, around, own_calls, wrap
 from surefoot._recording import recorder
-from surefoot._state.sandbox import is_sandboxed
 
 
 class Listener(Protocol):
@@ -37,59 +35,28 @@ class Listener(Protocol):
 class _Thread(threading.local):
     #: The losses that a scaler has multiplied since the last backward pass, each with its result.
     scaled: tuple[tuple[Tensor, Tensor], ...] = ()
-    #: Whether a wrapped call is running. One inside it, such as reentrant checkpointing's, is passed on.
-    is_busy = False
 
 
 _MAX_SCALED_LOSSES = 8
-_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
-_installed: list[Callable[[], None]] = []
 _thread = _Thread()
 
 
 def add(listener: Listener) -> Callable[[], object]:
     """Hold a listener weakly, and return what removes it."""
-    _listeners.add(listener)
     _thread.scaled = ()  # an earlier run may have scaled a loss and gone no further
-    if not _installed:
-        _installed.append(wrap(torch.autograd, "backward", torch.compiler.disable(_backward)))
-        if clipping.TOTAL_NORM:
-            _installed.append(wrap(*clipping.total_norm_function(), _total_norm))
-        for base, name, around in _METHODS:
-            # A subclass may override the method without calling its parent's.
-            owners = {kind for kind in _with_subclasses(base) if name in vars(kind)}
-            _installed.extend(wrap(kind, name, torch.compiler.disable(around)) for kind in owners)
-    return weakref.finalize(listener, _remove, weakref.ref(listener))
-
-
-def _remove(reference: "weakref.ref[Listener]") -> None:
-    if listener := reference():
-        _listeners.discard(listener)
-    while _installed and not list(_listeners):
-        _installed.pop()()
-
-
-def _with_subclasses(kind: Any) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _with_subclasses(subclass)
+    return PATCHES.subscribe(listener)
 
 
 def listener_of(optimizer: object) -> Listener | None:
     """Return the hooks of the guard that has this optimizer, if one does."""
-    return next((listener for listener in list(_listeners) if listener.outer(optimizer) is not None), None)
-
-
-def _outermost(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    _thread.is_busy = True
-    try:
-        return call(*args, **kwargs)
-    finally:
-        _thread.is_busy = False
+    for listener in PATCHES.listeners():
+        if listener.outer(optimizer) is not None:
+            return listener
+    return None
 
 
 def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
-    if _thread.is_busy or is_sandboxed() or in_backward_pass():
+    if own_calls.depth or in_backward_pass():
         return backward(tensors, grad_tensors, *args, **kwargs)
     with recorder.paused(), ExitStack() as stack:
         root = tensors[0] if isinstance(tensors, (list, tuple)) and len(tensors) == 1 else tensors
@@ -99,19 +66,21 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
         if scaled:
             parts = [part for part, result in scaled if result is root] or [part for part, _ in scaled]
             loss = parts[0] if len(parts) == 1 else torch.stack([part.detach().float().sum() for part in parts]).sum()
-        controllers = [each.controller for each in list(_listeners) if each.controller.thread == threading.get_ident()]
+        controllers = [
+            each.controller for each in PATCHES.listeners() if each.controller.thread == threading.get_ident()
+        ]
         passes = [(each, each.backward_started(root, is_scaled=bool(scaled))) for each in controllers]
         for _, measured in passes:
             stack.callback(measured.close)
         try:
-            _outermost(backward, tensors, grad_tensors, *args, **kwargs)
+            backward(tensors, grad_tensors, *args, **kwargs)
             for controller, measured in passes:
                 controller.backward_ended(measured, loss)
         except BaseException as error:
             for controller, _ in passes:
                 controller.raised(error, recorder.capture(loss))
             raise
-        return recorder.backward_ended()
+        return recorder.paused().backward_ended()
 
 
 def _total_norm(
@@ -122,13 +91,13 @@ def _total_norm(
     except RuntimeError as error:
         # `error_if_nonfinite`, which is Fabric's default, must not end a run whose guard will skip the step.
         if "non-finite" not in str(error) or not any(
-            each.controller.clipping_failed(error, tensors) for each in list(_listeners)
+            each.controller.clipping_failed(error, tensors) for each in PATCHES.listeners()
         ):
             raise
         norm = total_norm(tensors, norm_type)
-    if norm_type == 2 and isinstance(tensors, list) and not (is_sandboxed() or torch.compiler.is_compiling()):
+    if norm_type == 2 and isinstance(tensors, list) and not (own_calls.depth or torch.compiler.is_compiling()):
         with recorder.paused():
-            for listener in list(_listeners):
+            for listener in PATCHES.listeners():
                 listener.controller.gradients_normed(tensors, norm)
     return norm
 
@@ -139,9 +108,10 @@ def _scale(scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
 
 def note_scaled_loss(scale: Callable[[Any], Any], outputs: Any) -> Any:
     """Return `scale(outputs)`, and remember the loss behind it for the next backward pass."""
-    if _thread.is_busy or is_sandboxed():
+    if own_calls.depth:
         return scale(outputs)
-    result = _outermost(scale, outputs)
+    with own_calls:  # a subclass may call its parent
+        result = scale(outputs)
     if isinstance(outputs, Tensor) and outputs.numel() == 1 and outputs.requires_grad:
         _thread.scaled = (*_thread.scaled[-_MAX_SCALED_LOSSES:], (outputs, result))
     return result
@@ -156,24 +126,42 @@ def _scaler_step(step: Callable[..., Any], scaler: GradScaler, optimizer: Optimi
 def _scaler_update(update: Callable[..., None], scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
     with recorder.paused():
         update(scaler, *args, **kwargs)
-        for listener in list(_listeners):
+        for listener in PATCHES.listeners():
             if listener.controller.components.scaler is scaler:
                 listener.controller.scaler_updated()
 
 
 def _scheduler_step(step: Callable[..., None], scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
     # A scheduler's constructor steps it once.
-    if _thread.is_busy or getattr(scheduler, "last_epoch", -1) < 0:
+    if own_calls.depth or getattr(scheduler, "last_epoch", -1) < 0:
         return step(scheduler, *args, **kwargs)
     listener = listener_of(getattr(scheduler, "optimizer", None))
     if not (listener and listener.holds(scheduler, args[0] if args else kwargs.get("metrics"))):
-        _outermost(step, scheduler, *args, **kwargs)
+        with own_calls:  # one scheduler may step others
+            step(scheduler, *args, **kwargs)
     return None
 
 
-_METHODS: list[tuple[type, str, Callable[..., Any]]] = [
-    (GradScaler, "scale", _scale),
-    (GradScaler, "step", _scaler_step),
-    (GradScaler, "update", _scaler_update),
-    (LRScheduler, "step", _scheduler_step),
-]
+def _in_subclasses(handler: Callable[..., Any]) -> Installer:
+    """A subclass may override a method without calling its parent's."""
+
+    def install(base: type, name: str) -> Callable[[], None]:
+        kinds, undo = [base], ExitStack()
+        for kind in kinds:
+            kinds += [subclass for subclass in kind.__subclasses__() if subclass not in kinds]
+            if name in vars(kind):
+                undo.callback(wrap(kind, name, eagerly(handler)))
+        return undo.close
+
+    return install
+
+
+PATCHES: PatchGroup[Listener] = PatchGroup(
+    "guard",
+    backward=around_eagerly(_backward),
+    total_norm=around(_total_norm),
+    scale=_in_subclasses(_scale),
+    scaler_step=_in_subclasses(_scaler_step),
+    scaler_update=_in_subclasses(_scaler_update),
+    scheduler_step=_in_subclasses(_scheduler_step),
+)

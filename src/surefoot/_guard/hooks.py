@@ -180,7 +180,7 @@ class Hooks:
         """Keep the optimizer's own calls out of the recording."""
         if paused != self._is_paused:
             self._is_paused = paused
-            recorder.pause() if paused else recorder.resume()
+            recorder.paused().__enter__() if paused else recorder.paused().__exit__()
 
     def _hook_engine(self, zero: ZeRO) -> None:
         """DeepSpeed calls the optimizer once for each group, and not at all for an update that it drops."""

@@ -6,8 +6,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from surefoot._patching import own_calls
 from surefoot._state.optimizer import parameters_of
-from surefoot._state.sandbox import is_sandboxed
 from surefoot._tensors.scan import all_tensors_finite
 
 GUARDED: "WeakSet[Optimizer]" = WeakSet()
@@ -17,7 +17,7 @@ def raise_at_unguarded_update(error: Exception, parameters: set[int]) -> Removab
     """Until the handle is removed, keep an optimizer that no guard has from applying bad gradients to `parameters`."""
 
     def check(optimizer: Optimizer, *_: object) -> None:
-        if optimizer not in GUARDED and not is_sandboxed():
+        if optimizer not in GUARDED and not own_calls.depth:
             gradients = [p.grad for p in parameters_of(optimizer) if id(p) in parameters and p.grad is not None]
             if not all_tensors_finite(gradients):
                 handle.remove()

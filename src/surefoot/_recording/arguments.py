@@ -31,10 +31,13 @@ def replace_arrays(node: Any, replace: Callable[[Any], Any], depth: int = _OBJEC
         return replace(node)
     if kind is list and len(node) > _SHORT and trees.is_plain_list(node):
         return node.copy()
-    if kind is tuple or kind is list:
-        return kind([item if type(item) in _PLAIN else replace_arrays(item, replace, depth) for item in node])
-    if kind is dict:
-        return {key: replace_arrays(item, replace, depth) for key, item in node.items()}
+    if kind is tuple or kind is list or kind is dict:
+        items = []
+        for item in node.values() if kind is dict else node:  # most are tensors or plain, and need no recursion
+            if type(item) not in _PLAIN:
+                item = replace(item) if isinstance(item, _ARRAYS) else replace_arrays(item, replace, depth)
+            items.append(item)
+        return dict(zip(node, items, strict=True)) if kind is dict else kind(items)
     if isinstance(node, _CLOSED) or not depth or hasattr(kind, "__del__"):  # a copy's finalizer would harm it
         return node
     found: list[Any] = []

@@ -6,7 +6,7 @@ References run only from a call to earlier ones, so a recording is freed as soon
 import re
 import weakref
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -14,17 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot._compat.interception import version, without_dispatch_modes
+from surefoot._compat.interception import detached, version
+from surefoot._compat.module_tables import child_table, parameter_table
 from surefoot._compat.subclasses import dispatches_itself
 from surefoot._recording.frames import Stack
 from surefoot._state.rng import RNGState
 
 #: A copy of this size costs little beside the step that uses it. A larger tensor is held as it is.
 COPY_LIMIT = 4 * 2**20
+#: A few recordings of earlier steps are kept, and each may keep alive a data set of this size.
+LARGEST_OWN_DATA_SET = 16 * 2**20
 _numbers = count()
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     """What a function does, as far as recording it is concerned."""
 
     #: Reads a shape or a gradient, or runs a backward pass. It is not recorded.
@@ -90,7 +93,7 @@ class Value:
     #: The contents, where a replay may have to start from them.
     kept: Any = None
     is_copy = False
-    version = 0
+    version = nbytes = 0
     #: Whether it holds values from outside, or noise, that have only been selected, copied and rearranged.
     is_data = False
     #: For one from outside, the tensor itself, and whether an earlier step computed it.
@@ -107,16 +110,15 @@ class Value:
 
     def keep(self, array: Any, limit: float) -> None:
         """Hold the contents without their autograd graph, as a copy if they are at most `limit` bytes."""
-        self.is_copy = size_of(array) <= limit
-        if isinstance(array, Tensor) and dispatches_itself(type(array)):
-            self.is_copy, self.version = False, version(array)
-            self.kept = array.detach() if array.requires_grad else array
-        elif isinstance(array, Tensor):
-            with without_dispatch_modes():
-                self.kept = array.detach().clone() if self.is_copy else array.detach()
-            self.version = version(self.kept)
-        else:
+        is_tensor = isinstance(array, Tensor)
+        self.nbytes = array.numel() * array.element_size() if is_tensor else array.nbytes
+        is_wrapper = is_tensor and type(array) is not Tensor and dispatches_itself(type(array))
+        self.is_copy = self.nbytes <= limit and not is_wrapper
+        if not is_tensor:
             self.kept = array.copy() if self.is_copy else array
+            return
+        self.kept = array if is_wrapper and not array.requires_grad else detached(array, copy=self.is_copy)
+        self.version = 0 if self.is_copy else version(self.kept)
 
     @property
     def is_overwritten(self) -> bool:
@@ -145,8 +147,9 @@ class Call:
     uses_model = False
     #: Whether a loss is known to depend on it.
     is_needed = False
-    #: Where the mode saw it, and the numbers of the graph nodes that it made with the mode off.
-    site: object = None
+    #: Whether it, or anything that it depends on, holds a large data set or a model that no guard has.
+    borrows = False
+    #: The numbers of the graph nodes that it made with the mode off.
     nodes = range(0)
     _modules: tuple[Any, ...] = ()
     #: Its result and that result's version, if it is a term of a loss.
@@ -154,14 +157,17 @@ class Call:
     #: Why a replay of it may differ.
     gap: str | None = None
 
-    def __init__(self, function: Callable[..., Any], kind: Kind, stack: Stack, forward_pass: int) -> None:
+    def __init__(self, function: Callable[..., Any], kind: Kind, stack: Stack, forward_pass: int, site: object) -> None:
         self._function: Any = function
-        self.kind, self.stack = kind, stack
+        self.kind, self.stack, self.site = kind, stack, site
         self.number = next(_numbers)
         #: The earliest forward pass that it depends on.
         self.first_pass = forward_pass
         self.grad_enabled = torch.is_grad_enabled()
-        self.autocast = autocast_state()
+        #: The device types on which autocast is on, with their dtypes.
+        self.autocast: dict[str, torch.dtype] = {}
+        for name in filter(torch.is_autocast_enabled, device_types()):
+            self.autocast[name] = torch.get_autocast_dtype(name)
         self.reads: list[Value] = []
         self.writes: list[Value] = []
         #: Calls that must come first although it takes none of their results, such as in-place writes.
@@ -176,8 +182,9 @@ class Call:
         """The modules that it is known to call."""
         return self._modules and tuple(module for module in map(_strong, self._modules) if module is not None)
 
-    def add_module(self, module: nn.Module) -> None:
+    def add_module(self, module: nn.Module, *, is_ours: bool) -> None:
         self._modules += (module,)
+        self.borrows |= not is_ours and bool(child_table(module) or parameter_table(module))
 
     def hold_weakly(self, module: nn.Module) -> None:
         self._function, *modules = (weakref.ref(x) if x is module else x for x in (self._function, *self._modules))
@@ -197,11 +204,6 @@ def device_types() -> tuple[str, ...]:
         "xpu": torch.xpu.is_available(),
     }
     return "cpu", *(name for name, is_built in built.items() if is_built)
-
-
-def autocast_state() -> list[tuple[str, torch.dtype]]:
-    """Return the device types on which autocast is on, with their dtypes."""
-    return [(name, torch.get_autocast_dtype(name)) for name in device_types() if torch.is_autocast_enabled(name)]
 
 
 def ancestors(roots: list[Call], is_given: Callable[[Value], bool] = lambda value: False) -> list[Call]:

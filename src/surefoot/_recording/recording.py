@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from surefoot._compat.interception import uncompiled, version
+from surefoot._compat.compiler import uncompiled
+from surefoot._compat.interception import version
 from surefoot._recording.arguments import arrays_in, replace_arrays
 from surefoot._recording.attributes import changed_attributes
-from surefoot._recording.calls import Call, Kind, Value, ancestors, size_of
+from surefoot._recording.calls import LARGEST_OWN_DATA_SET, Call, Kind, Value, ancestors, size_of
 from surefoot._recording.inputs import fit_to_batch, name_inputs, starting_values
 from surefoot._recording.replay import Replay
 from surefoot._records.text import short_path
@@ -21,8 +22,6 @@ from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan, is_finite, which_finite
 
 COMPILED = "compiled code is replayed eagerly"
-# A few recordings of earlier steps are kept, and each may keep alive a data set of this size.
-_LARGEST_OWN_DATA_SET = 16 * 2**20
 
 
 class Recording:
@@ -101,10 +100,12 @@ class CapturedRecording(Recording):
         return bool(self._roots)
 
     def outlive_step(self, owns: Callable[[nn.Module], bool]) -> None:
+        if not (self._roots and (self._roots[0].borrows or self._roots[-1].borrows)):
+            return
         borrowed: list[Any] = []
         for call in ancestors(self._roots):
             if call.kind is Kind.SELECT and call.reads and (whole := call.reads[0]).original and not whole.is_copy:
-                borrowed += [whole.original()] * (size_of(whole.kept) > _LARGEST_OWN_DATA_SET)
+                borrowed += [whole.original()] * (size_of(whole.kept) > LARGEST_OWN_DATA_SET)
             for module in call.modules:
                 if not owns(module) and any(nn.Module.named_parameters(module)):
                     call.hold_weakly(module)

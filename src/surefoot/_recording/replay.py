@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from surefoot._compat import graph
-from surefoot._compat.interception import uncompiled
+from surefoot._compat.compiler import uncompiled
 from surefoot._recording.arguments import replace_arrays, results_in
 from surefoot._recording.calls import Call, Value, device_types
 from surefoot._recording.frames import call_from, method_owners
@@ -59,7 +59,7 @@ class Replay:
             with ExitStack() as state:
                 state.enter_context(torch.set_grad_enabled(grad_enabled))
                 for name in device_types():
-                    dtype = dict(autocast).get(name)
+                    dtype = autocast.get(name)
                     if dtype or torch.is_autocast_enabled(name):
                         state.enter_context(torch.autocast(name, dtype, enabled=dtype is not None))
                 ran += [(call, call_from(call.stack, partial(self._make, call), self._owners)) for call in calls]

@@ -3,18 +3,19 @@
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from surefoot._compat import graph
-from surefoot._compat.interception import shares_memory, version, without_dispatch_modes
+from surefoot._compat.interception import detached, shares_memory, version
 from surefoot._recording.arguments import arrays_in, replace_arrays, results_in
 from surefoot._recording.attributes import note_attributes
-from surefoot._recording.calls import COPY_LIMIT, Call, Kind, Value, name_of, size_of
+from surefoot._recording.calls import COPY_LIMIT, LARGEST_OWN_DATA_SET, Call, Kind, Value, name_of, size_of
 from surefoot._recording.frames import current_stack
 from surefoot._recording.recording import Batch, CapturedRecording, Recording
 from surefoot._state.rng import RNGState
@@ -27,39 +28,37 @@ _PASSES_UNNEEDED = 3
 _MAX_BYTES = 64 * 2**20
 # An input that is about to be changed is worth a larger copy. A buffer that is filled row by row is not.
 _COPY_LIMITS = {Kind.WRITE: 64 * COPY_LIMIT, Kind.ASSIGN: COPY_LIMIT // 16, Kind.SELECT: -1}
+_call, _site = attrgetter("call"), attrgetter("site")
 
 
 class _Memory:
     """What a tensor shares with its views."""
 
-    __slots__ = ("last_write", "version")
-
-    def __init__(self, array: Any) -> None:
-        self.version = _version(array)
-        self.last_write: Call | None = None
+    version = 0
+    last_write: Call | None = None
 
 
-class _Entry(NamedTuple):
-    array: "weakref.ref[Any]"
-    value: Value
-    memory: _Memory
-
-    @property
-    def calls(self) -> list[Call]:
-        """The calls that gave the tensor its present contents."""
-        return [call for call in (self.value.call, self.memory.last_write) if call]
-
-    @property
-    def is_data(self) -> bool:
-        return self.value.is_data and not self.memory.last_write
-
-
+#: A tensor, weakly held, with its value and its memory.
+_Entry = tuple["weakref.ref[Any]", Value, _Memory]
 #: The tensors that a running call was given.
-Operands = list[tuple[Any, _Entry]]
+Operands = list[tuple[Any, Value, _Memory]]
 
 
-def _version(array: Any) -> int:
-    return version(array) if isinstance(array, Tensor) else 0
+@dataclass(slots=True)
+class Outermost:
+    """A call from the loop's own code that has yet to return."""
+
+    function: Any
+    kind: Kind
+    args: Any
+    kwargs: Any
+    is_random: bool = True
+    #: Where the mode saw it.
+    site: object = None
+    #: For a module, whether it is a listener's.
+    is_ours: bool = False
+    is_compiled: bool = False
+    record: tuple[Call, Operands] | None = None
 
 
 class Tape:
@@ -80,26 +79,25 @@ class Tape:
         self._nonfinite_export: Call | None = None
         self._needed_sites: set[object] = set()
         self._passes_by_site: Counter[object] = Counter()
+        #: The lines whose calls have been of no use so far.
+        self.unneeded_sites: set[object] = set()
 
     def restart(self, batch: Any = None) -> None:
         """Start a step."""
-        self._batch = None
-        self.end_pass()
+        if self.calls or self._batch:
+            self._batch = None
+            self.end_pass()
         if batch is not None:
             self._batch = Batch(replace_arrays(batch, self._enter_batch), RNGState.capture())
 
     def end_pass(self) -> None:
         """Forget all but the batch, and the recent tensors that a backward pass may yet go through."""
         self._pass += bool(self.calls)
-        self._passes_by_site.update({call.site for call in self.calls})
-        oldest = self._pass - _PASSES_REMEMBERED
-        self._forget(
-            lambda tensor, calls: (
-                getattr(tensor, "grad_fn", None) is not None and calls[-1].first_pass >= oldest
-                if calls
-                else self._batch is not None
-            )
-        )
+        for site in set(map(_site, self.calls)) - self._needed_sites:
+            self._passes_by_site[site] += 1
+            if self._passes_by_site[site] >= _PASSES_UNNEEDED:
+                self.unneeded_sites.add(site)
+        self._forget(since_pass=self._pass - _PASSES_REMEMBERED, keeps_inputs=self._batch is not None)
 
     def forget(self, tensors: list[Tensor]) -> None:
         """Have these tensors count as coming from outside."""
@@ -109,100 +107,87 @@ class Tape:
     def clear(self) -> None:
         """Let go of every call, and so of the modules that they ran, and refer to no tensor."""
         self._batch = None
-        self._forget(lambda *_: False)
+        self._forget(since_pass=math.inf, keeps_inputs=False)
         self._carried.clear()
 
-    def _forget(self, is_wanted: Callable[[Any, list[Call]], bool]) -> None:
+    def _forget(self, *, since_pass: float, keeps_inputs: bool) -> None:
         entries, self._entries = self._entries, {}
-        for key, entry in entries.copy().items():
-            if (array := entry.array()) is not None:
-                if any(call.uses_model for call in entry.calls):
-                    self._carried[key] = array
-                if is_wanted(array, entry.calls):
-                    drop = partial(self._entries.pop, key)  # a Python callback can lose a signal's error
-                    self._entries[key] = entry._replace(array=weakref.ref(array, drop))
+        for key, (reference, value, memory) in entries.copy().items():
+            if (array := reference()) is None:
+                continue
+            if (last := memory.last_write or value.call) and (value.call or last).uses_model | last.uses_model:
+                self._carried[key] = array
+            if array.grad_fn is not None and last.first_pass >= since_pass if last else keeps_inputs:
+                drop = partial(self._entries.pop, key)  # a Python callback can lose a signal's error
+                self._entries[key] = weakref.ref(array, drop), value, memory
         entries.clear()  # it is in a cycle with those callbacks
         self.calls, self._nbytes = [], 0
         self._has_exported, self._new_exports, self._nonfinite_export = False, [], None
 
-    def is_unneeded(self, site: object) -> bool:
-        """Return whether the calls from a line have been of no use so far."""
-        return site not in self._needed_sites and self._passes_by_site[site] >= _PASSES_UNNEEDED
-
     def need_site(self, site: object) -> None:
         """Record a line's calls from now on."""
         self._needed_sites.add(site)
+        self.unneeded_sites.discard(site)
 
     def _need(self, calls: list[Call]) -> None:
-        pending = calls + self._new_exports
-        self._new_exports = []
+        pending, self._new_exports = calls + self._new_exports, []
         while pending:
             if not (call := pending.pop()).is_needed:
                 call.is_needed = True
-                self._needed_sites.add(call.site)
+                if call.site not in self._needed_sites:
+                    self.need_site(call.site)
                 pending += call.after
-                pending += [value.call for value in call.reads if value.call]
+                pending += filter(None, map(_call, call.reads))
 
     def _enter_batch(self, array: Any) -> Value:
-        value = self._enter_from_outside(array).value
-        value.keep(array, COPY_LIMIT)
-        return value
+        return self._enter_from_outside(array, COPY_LIMIT)[0]
 
-    def _enter(self, array: Any, value: Value, memory: _Memory | None = None) -> _Entry:
-        entry = _Entry(weakref.ref(array), value, memory or _Memory(array))
-        if isinstance(array, Tensor):  # an array has no version, so it is read afresh each time
-            self._entries[id(array)] = entry
-        return entry
-
-    def _enter_from_outside(self, array: Any) -> _Entry:
-        value = Value(array)
+    def _enter_from_outside(self, array: Any, limit: float) -> tuple[Value, _Memory]:
+        value, memory = Value(array), _Memory()
         value.is_data, value.original = not value.requires_grad, weakref.ref(array)
         value.is_carried = self._carried.get(id(array)) is array
-        value.keep(array, -1)
-        return self._enter(array, value)
+        value.keep(array, limit)
+        if isinstance(array, Tensor):  # an array has no version, so it is read afresh each time
+            memory.version = version(array)
+            self._entries[id(array)] = value.original, value, memory
+        return value, memory
 
-    def _find(self, array: Any) -> _Entry | None:
-        """Return a tensor's entry, unless it was made or changed where the recording could not see it."""
-        entry = self._entries.get(id(array))
-        is_known = entry and entry.array() is array and entry.memory.version == _version(array)
-        if entry and is_known and (entry.memory.last_write or entry.value.requires_grad == array.requires_grad):
-            return entry
+    def _find(self, array: Any) -> tuple[Value, _Memory] | None:
+        """Return a tensor's value and memory, unless it was made or changed where the recording could not see it."""
+        if entry := self._entries.get(id(array)):
+            reference, value, memory = entry
+            is_same = id(reference()) == id(array) and memory.version == version(array)
+            if is_same and (memory.last_write or value.requires_grad == array.requires_grad):
+                return value, memory
         if (node := getattr(array, "grad_fn", None)) is None:
             return None
         # A hook, or an attribute such as an auxiliary loss, has brought it out of a module.
         number = graph.node_number(node)
         if call := next((call for call in reversed(self.calls) if number in call.nodes), None):
-            value = Value(array, call)
+            value, memory = Value(array, call), _Memory()
             value.node = (graph.node_name(node), array.output_nr), number - call.nodes.start
-            return self._enter(array, value)
+            memory.version = version(array)
+            self._entries[id(array)] = weakref.ref(array), value, memory
+            return value, memory
         return None
 
-    def begin(self, function: Any, kind: Kind, is_random: bool, args: Any, kwargs: Any) -> tuple[Call, Operands] | None:
+    def begin(self, running: Outermost) -> tuple[Call, Operands] | None:
         """Note a call that is about to run, unless a replay should start from its outcome."""
+        function, kind, args, kwargs = running.function, running.kind, running.args, running.kwargs
         if self._nbytes > _MAX_BYTES:
-            self._forget(lambda tensor, calls: not calls or tensor.requires_grad)
+            self._forget(since_pass=-math.inf, keeps_inputs=True)
         if kind is Kind.COLLECTIVE or (kind is Kind.ASSIGN and all(map(self._is_data, arrays_in(args)))):
-            for array in arrays_in(args) if kind is Kind.COLLECTIVE else args[:1]:
-                self._entries.pop(id(array), None)
+            self.forget(arrays_in(args) if kind is Kind.COLLECTIVE else args[:1])
             return None
-        call = Call(function, kind, current_stack(), self._pass)
+        call = Call(function, kind, current_stack(), self._pass, running.site)
         operands: Operands = []
-
-        def read(array: Any) -> Any:
-            entry = None if isinstance(array, nn.Parameter) else self._find(array)
-            if entry is None and isinstance(array, Tensor) and _is_parameter(array):
-                call.uses_model = True
-                return array
-            entry = self._read(array, entry, call)
-            operands.append((array, entry))
-            return entry.value
-
+        read = partial(self._read, call, operands)
         call.args = replace_arrays(args, read)
         call.kwargs = replace_arrays(kwargs, read) if kwargs else {}
         call.follows_export = self._has_exported
         if self._nonfinite_export and any(map(_is_nonfinite, (*args, *kwargs.values()))):
             call.after.append(self._nonfinite_export)
-        if is_random:
+        if running.is_random:
             call.rng_state = RNGState.capture()
             if isinstance(generator := kwargs.get("generator"), torch.Generator):
                 call.generator_state = generator.get_state()
@@ -210,54 +195,64 @@ class Tape:
             call.uses_model, call.nodes = True, range(graph.nodes_made(), 0)
             if isinstance(function, nn.Module):
                 note_attributes(function)
-                call.add_module(function)
+                call.add_module(function, is_ours=running.is_ours)
                 call.training = function.training
         self.calls.append(call)
         return call, operands
 
     def _is_data(self, array: Any) -> bool:
-        entry = self._find(array)
-        return entry.is_data if entry else not getattr(array, "requires_grad", False)
+        found = self._find(array)
+        return found[0].is_data and not found[1].last_write if found else not getattr(array, "requires_grad", False)
 
-    def _read(self, array: Any, entry: _Entry | None, call: Call) -> _Entry:
+    def _read(self, call: Call, operands: Operands, array: Any) -> Any:
+        """Return what stands for an argument in a call: its value, or a parameter itself."""
+        is_parameter = type(array) is not Tensor and isinstance(array, nn.Parameter)
+        found = None if is_parameter else self._find(array)
+        if is_parameter or (found is None and getattr(array, "requires_grad", False) and array.is_leaf):
+            call.uses_model = True
+            return array
         limit = COPY_LIMIT if call.reads else _COPY_LIMITS.get(call.kind, COPY_LIMIT)
-        if entry is None or entry.value.is_overwritten:
-            entry = self._enter_from_outside(array)
-            self._nbytes += 0 if limit < 0 else size_of(array)
-        value = entry.value
-        if value.kept is not None and not value.is_copy and size_of(array) <= limit:
+        if found is None or (found[0].kept is not None and found[0].is_overwritten):
+            found = self._enter_from_outside(array, limit)
+            self._nbytes += 0 if limit < 0 else found[0].nbytes
+        value, memory = found
+        if value.kept is not None and not value.is_copy and value.nbytes <= limit:
             value.keep(array, limit)
         call.reads.append(value)
-        for earlier in entry.calls:
+        operands.append((array, value, memory))
+        for earlier in filter(None, (value.call, memory.last_write)):
             call.first_pass = min(call.first_pass, earlier.first_pass)
             call.uses_model |= earlier.uses_model
-        if entry.memory.last_write:
-            call.after.append(entry.memory.last_write)
-        return entry
+            call.borrows |= earlier.borrows
+        if memory.last_write:
+            call.after.append(memory.last_write)
+        return value
 
     def end(self, call: Call, operands: Operands, result: Any) -> None:
         """Note what a call returned, and what it wrote to."""
-        for array, entry in operands:
-            is_target = call.kind is Kind.WRITE and call.args and call.args[0] is entry.value
-            if (now := _version(array)) != entry.memory.version or is_target:
-                entry.memory.version, entry.memory.last_write = now, call
-                call.writes.append(entry.value)
+        given = set()
+        for array, value, memory in operands:
+            given.add(id(array))
+            is_target = call.kind is Kind.WRITE and call.args and call.args[0] is value
+            if (now := version(array) if isinstance(array, Tensor) else 0) != memory.version or is_target:
+                memory.version, memory.last_write = now, call
+                call.writes.append(value)
         if call.kind is Kind.EXPORT:
             self._note_export(call, operands, result)
             return
         if call.kind is Kind.OPAQUE:
             call.nodes = range(call.nodes.start, graph.nodes_made())
         is_needed = call.kind is Kind.OPAQUE and call.grad_enabled
-        for index, array in enumerate(results_in(result)):
-            if isinstance(array, Tensor) and not isinstance(array, nn.Parameter):
+        for index, array in enumerate([result] if type(result) is Tensor else results_in(result)):
+            if type(array) is Tensor or (isinstance(array, Tensor) and not isinstance(array, nn.Parameter)):
                 is_needed |= array.requires_grad
-                if not any(array is operand for operand, _ in operands):
+                if id(array) not in given:
                     self._note_result(array, Value(array, call, index), call, operands)
         if is_needed:
             self._need([call])
 
     def _note_export(self, call: Call, operands: Operands, result: Any) -> None:
-        if call.first_pass == self._pass and not all(entry.is_data for _, entry in operands):
+        if call.first_pass == self._pass and not _are_data(operands):
             self._has_exported = True
             self._new_exports.append(call)
             if _is_nonfinite(result):
@@ -271,44 +266,50 @@ class Tape:
         ):
             self._carried[id(tensor)] = tensor  # as an RNN's hidden state: this pass starts from it
             return
-        views = (e.memory for a, e in operands if isinstance(a, Tensor) and shares_memory(a, tensor))
-        memory = next((memory for memory in views if memory.version == version(tensor)), None)
-        self._enter(tensor, value, memory)
-        if value.requires_grad and not value.shape and memory is None and type(tensor) is Tensor and not tensor.dim():
-            with without_dispatch_modes():
-                call.scalar = tensor.detach(), version(tensor)
+        now, shared = version(tensor), None
+        for array, _, memory in operands:
+            if not shared and memory.version == now and isinstance(array, Tensor) and shares_memory(array, tensor):
+                shared = memory
+        memory = shared or _Memory()
+        memory.version = now
+        self._entries[id(tensor)] = weakref.ref(tensor), value, memory
+        if value.requires_grad and not value.shape and not shared and type(tensor) is Tensor and not tensor.dim():
+            call.scalar = detached(tensor, copy=False), now
         if call.kind is Kind.SOURCE:
             value.is_data = True
             value.keep(tensor, -1)
-            self._nbytes += size_of(tensor)
+            self._nbytes += value.nbytes
         elif call.kind is Kind.MOVE:
-            value.is_data = not call.uses_model and all(entry.is_data for _, entry in operands)
+            value.is_data = not call.uses_model and _are_data(operands)
         elif call.kind is Kind.SELECT and operands and call.args and call.args[0] is call.reads[0]:
-            whole, entry = operands[0]
-            value.is_data = entry.is_data
-            if value.is_data or (not value.requires_grad and value.shape[:1] < entry.value.shape[:1]):
+            array, whole, _ = operands[0]
+            value.is_data = _are_data(operands[:1])
+            if value.is_data or (not value.requires_grad and value.shape[:1] < whole.shape[:1]):
                 value.keep(tensor, -1)  # it is copied if it is used
-                self._nbytes += 0 if memory else size_of(tensor)
+                self._nbytes += 0 if shared else value.nbytes
             # The loop may refill it through NumPy, which counts no versions.
-            if entry.value.kept is not None and not entry.value.is_copy and 2 * size_of(tensor) > size_of(whole):
-                entry.value.keep(whole, COPY_LIMIT)
+            if whole.kept is not None and not whole.is_copy and 2 * size_of(tensor) > whole.nbytes:
+                whole.keep(array, COPY_LIMIT)
+            call.borrows |= whole.nbytes > LARGEST_OWN_DATA_SET
 
     def capture(self, tensor: Tensor | None) -> Recording | None:
         """Return the recording of a tensor, or of all the calls of this forward pass."""
         if tensor is None:
             return CapturedRecording(self.calls[:], None, self._batch) if self.calls else None
-        if (entry := self._find(tensor)) is None or not entry.calls:
+        value, memory = self._find(tensor) or (None, None)
+        if not (value and memory and (calls := list(filter(None, (value.call, memory.last_write))))):
             return None
-        self._need(entry.calls)
-        return CapturedRecording(entry.calls, entry.value, self._batch)
+        if self._new_exports or not (calls[0].is_needed and calls[-1].is_needed):
+            self._need(calls)
+        return CapturedRecording(calls, value, self._batch)
 
     def capture_call(self, call: Call) -> Recording:
         """Return the recording of a call that has not returned."""
         return CapturedRecording([call], None, self._batch)
 
 
-def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+def _are_data(operands: Operands) -> bool:
+    return all(value.is_data and not memory.last_write for _, value, memory in operands)
 
 
 def _is_nonfinite(number: object) -> bool:

@@ -2,10 +2,12 @@
 
 import logging
 import sys
+import threading
 import traceback
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
@@ -13,23 +15,30 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from surefoot._compat import graph, interception
+from surefoot._compat import compiler, graph, interception
 from surefoot._failures import failures
-from surefoot._recording.calls import Call, Kind, classify
+from surefoot._patching import own_calls
+from surefoot._recording.calls import Kind, classify
+from surefoot._recording.module_calls import ModuleCallSwitch
 from surefoot._recording.recording import COMPILED, Recording
-from surefoot._recording.tape import Operands, Tape
+from surefoot._recording.tape import Outermost, Tape
 
 logger = logging.getLogger("surefoot")
 
 # Without a backward pass, more calls than these are an evaluation, a rollout or the code after training.
-_MAX_CALLS, _MAX_MODULE_CALLS_WITHOUT_GRAD = 10_000, 16
+_MAX_CALLS, _MAX_MODULE_CALLS_WITHOUT_TRAINING = 10_000, 16
+# A model that is called more often than this between two steps is no teacher or encoder of the one that trains.
+_MAX_CALLS_OF_A_TEACHER = 100
 
 
 class Listener(Protocol):
     """What the recorder reports. It is paused meanwhile."""
 
-    def module_called(self, module: nn.Module) -> None:
-        """An outermost module is about to be called, outside any backward pass, trace or compiled function."""
+    #: Whether its steps are known to begin with a call of its own model, so that it needs no other model before that.
+    calls_its_model: bool
+
+    def module_called(self, module: nn.Module) -> bool:
+        """An outermost module is about to be called by the loop. Return whether it is this listener's."""
 
     def module_evaluated(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """Such a call, made with grad disabled, has returned."""
@@ -41,23 +50,11 @@ class Listener(Protocol):
         """An exception is leaving a recorded call or an outermost module."""
 
 
-@dataclass(slots=True)
-class Outermost:
-    """A call from the loop's own code that has yet to return."""
-
-    function: Any
-    kind: Kind
-    args: Any
-    kwargs: Any
-    record: tuple[Call, Operands] | None = None
-    is_compiled: bool = False
-
-
 class RecordingThread(TorchFunctionMode):
     """The recorder's state on one thread. It is on torch's stack of modes only while the loop's own code runs."""
 
-    def __init__(self, listeners: Callable[[], Iterable[Listener]]) -> None:
-        self._listeners = listeners
+    def __init__(self, listeners: "list[weakref.ref[Listener]]", on_inactive: Callable[[], None]) -> None:
+        self._listeners, self._on_inactive = listeners, on_inactive
         self.pauses = 0
         self.outermost: Outermost | None = None
         #: Whether a module is running, so that the modules that it calls are not reported.
@@ -76,13 +73,20 @@ class RecordingThread(TorchFunctionMode):
         #: By device, a number that is NaN if a kernel was spared an invalid argument.
         self.flags: dict[torch.device, Tensor] = {}
         #: Whether the loop is taken to be doing something other than computing a loss.
-        self._is_idle = False
-        self._calls_without_grad = self._overflows = self._backward_passes = 0
+        self.is_idle = False
+        #: By id, the modules that have been seen to train or evaluate apart from every listener's model.
+        self.other_models: dict[int, weakref.ref[nn.Module]] = {}
+        #: Whether a listener's model has been called with gradients on in this forward pass.
+        self._is_training = False
+        self._calls_without_training = self.overflows = self._backward_passes = 0
         self._recent_backward_passes: deque[int] = deque(maxlen=4)
 
     def update_mode(self) -> None:
         """Put the mode on the stack or take it off, as the state requires."""
-        on = self.is_active and not (self.pauses or self.outermost or self._is_idle)
+        is_in_loop = self.is_active and not (self.pauses or self.is_in_module)
+        if self.is_active or self.is_mode_on:
+            module_call.turn(on=is_in_loop or (self._is_handling and not self.is_active))
+        on = is_in_loop and not (self.outermost or self.is_idle)
         # While torch runs a mode's handler it holds the mode off the stack, and it always puts it back.
         if on != self.is_mode_on and not self._is_handling:
             interception.set_mode(self, on=on)
@@ -91,24 +95,26 @@ class RecordingThread(TorchFunctionMode):
     def __enter__(self) -> None:
         """Pause."""
         self.pauses += 1
-        self.update_mode()
+        if self.pauses == 1:
+            self.update_mode()
 
     def __exit__(self, *_: object) -> None:
         self.pauses = max(self.pauses - 1, 0)
-        self.update_mode()
+        if not self.pauses:
+            self.update_mode()
 
     def is_watching(self) -> bool:
         """Return whether calls on this thread are the user's, and are made on real tensors."""
         if self._is_handling and not self.outermost:  # inside a call that the mode has passed on unrecorded
             return False
-        return self.is_active and not (self.pauses or interception.in_backward() or interception.is_transforming())
+        return self.is_active and not (self.pauses or own_calls.depth) and interception.is_plain_forward()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling() or self._is_handling:
             return func(*args, **kwargs)
         kind, is_random = classify(func)
-        is_passed_on = kind is Kind.IGNORED or self._is_idle or self.outermost or not self.is_watching()
+        is_passed_on = kind is Kind.IGNORED or self.is_idle or self.outermost or not self.is_watching()
         self._is_handling = True
         try:
             if is_passed_on:
@@ -118,8 +124,8 @@ class RecordingThread(TorchFunctionMode):
                 self._safely(self._note_custom_function, frame)
                 return func(*args, **kwargs)
             site = id(frame.f_code), frame.f_lasti
-            if not self.tape.is_unneeded(site):
-                return self.run(func, Outermost(func, kind, args, kwargs), is_random, site)
+            if site not in self.tape.unneeded_sites:
+                return self.run(func, Outermost(func, kind, args, kwargs, is_random, site))
             result = func(*args, **kwargs)
             if isinstance(result, Tensor) and result.requires_grad and torch.is_grad_enabled():
                 self.tape.need_site(site)
@@ -134,66 +140,78 @@ class RecordingThread(TorchFunctionMode):
             found := interception.custom_function_call(frame)
         ):
             return
-        if record := self.tape.begin(found[0], Kind.OPAQUE, True, found[1], {}):
+        if record := self.tape.begin(Outermost(found[0], Kind.OPAQUE, found[1], {})):
             record[0].nodes, record[0].grad_enabled = nodes, True
 
-    def run(self, run: Callable[..., Any], call: Outermost, is_random: bool = True, site: object = None) -> Any:
+    def run(self, run: Callable[..., Any], call: Outermost) -> Any:
         """Return `run(*call.args, **call.kwargs)`, and record it."""
         try:
-            self.begin(call, is_random, site)
+            self._begin(call)
             try:
                 result = run(*call.args, **call.kwargs)
             except BaseException as error:
-                self.report(error)
+                self._tell("raised", error, self._outermost_recording())
                 raise
-            self.end(call, result)
+            if call.record:
+                self._safely(self.tape.end, *call.record, result)
             return result
         finally:
             self.outermost = None
-            self.update_mode()
+            if not (self._is_handling or self.is_in_module):
+                self.update_mode()
 
-    def run_module(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Run and report a module that no other module has called."""
+    def run_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run, report and record a module that no other module has called."""
+        is_other = not self._is_training and id(module) in self.other_models
+        if is_other and self.is_idle:
+            module_call.turn(on=False)
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                module_call.turn(on=True)
+        if not self.is_watching():
+            if self.is_mode_on and not self.is_active:
+                self._on_inactive()
+            return call(module, *args, **kwargs)
         try:
             self.is_in_module = True
-            self.tell(lambda listener: listener.module_called(module))
+            self.update_mode()
+            is_ours = not is_other and self._tell("module_called", module)
             if outer := self.outermost:  # such as a checkpointed function
                 if outer.record:
-                    outer.record[0].add_module(module)
-                return run(*args, **kwargs)
-            self._count_module_call()
-            result = self.run(run, Outermost(module, Kind.OPAQUE, args, kwargs))
+                    outer.record[0].add_module(module, is_ours=is_ours)
+                return call(module, *args, **kwargs)
+            if is_ours and torch.is_grad_enabled():
+                self._is_training, self._calls_without_training, self.is_idle = True, 0, self.overflows > 1
+            else:
+                self._count_module_call(module, is_ours=is_ours, is_other=is_other)
+            result = self.run(partial(call, module), Outermost(module, Kind.OPAQUE, args, kwargs, is_ours=is_ours))
             if not torch.is_grad_enabled():
-                self.tell(lambda listener: listener.module_evaluated(module, args, kwargs, result))
+                self._tell("module_evaluated", module, args, kwargs, result)
             return result
         finally:
             self.is_in_module = False
+            self.update_mode()
 
-    def begin(self, call: Outermost, is_random: bool = True, site: object = None) -> None:
+    def _begin(self, call: Outermost) -> None:
         """Turn the mode off for a call, and note it."""
         self.outermost = call
-        self.update_mode()
+        if self.is_mode_on and not self._is_handling:
+            self.update_mode()
         if len(self.tape.calls) > _MAX_CALLS:
-            self._overflows += 1
-            self._is_idle = self._overflows > 1
+            self.overflows += 1
+            self.is_idle = self.overflows > 1
             self._safely(self.tape.end_pass)
-        if not (self._is_idle or self.pauses or torch.is_inference_mode_enabled()):
-            call.record = self._safely(self.tape.begin, call.function, call.kind, is_random, call.args, call.kwargs)
-            if call.record:
-                call.record[0].site = site
-
-    def end(self, call: Outermost, result: Any) -> None:
-        """Note a call's result."""
-        if call.record:
-            self._safely(self.tape.end, *call.record, result)
+        if not (self.is_idle or self.pauses or torch.is_inference_mode_enabled()):
+            call.record = self._safely(self.tape.begin, call)
 
     def enter_compiled(self, frame: FrameType) -> None:
         """Note that a compiled function's wrapper is turning dynamo on."""
-        if (found := interception.compiled_call(frame)) is None:
+        if (found := compiler.compiled_call(frame)) is None:
             return
         if self.outermost is None and not self._is_handling:
             function, args, kwargs = found
-            self.begin(Outermost(function, Kind.OPAQUE, args, kwargs, is_compiled=True))
+            self._begin(Outermost(function, Kind.OPAQUE, args, kwargs, is_compiled=True))
         self.compiled_frame = frame
 
     def leave_compiled(self) -> None:
@@ -202,7 +220,7 @@ class RecordingThread(TorchFunctionMode):
         if call and call.is_compiled and frame:
             if call.record:
                 call.record[0].gap = COMPILED
-                self.end(call, interception.compiled_result(frame))
+                self._safely(self.tape.end, *call.record, compiler.compiled_result(frame))
             self.outermost = None
             self.update_mode()
 
@@ -215,65 +233,83 @@ class RecordingThread(TorchFunctionMode):
                 self.outermost.record = None
             self.leave_compiled()
 
-    def _count_module_call(self) -> None:
-        self._calls_without_grad = 0 if torch.is_grad_enabled() else self._calls_without_grad + 1
-        self._is_idle = self._calls_without_grad >= _MAX_MODULE_CALLS_WITHOUT_GRAD or self._overflows > 1
-        if self._calls_without_grad == _MAX_MODULE_CALLS_WITHOUT_GRAD:
-            with self:
-                self._safely(self.tape.end_pass)
+    def _count_module_call(self, module: nn.Module, *, is_ours: bool, is_other: bool) -> None:
+        is_apart = not (is_ours or self._is_training) and self._listeners_call_their_models()
+        self._calls_without_training = (
+            self._calls_without_training + 1 if is_apart or not torch.is_grad_enabled() else 0
+        )
+        is_long = self._calls_without_training >= _MAX_MODULE_CALLS_WITHOUT_TRAINING
+        self.is_idle = is_other or is_long or self.overflows > 1
+        if self._calls_without_training == _MAX_MODULE_CALLS_WITHOUT_TRAINING:
+            self._safely(self.tape.end_pass)
+        if is_apart and self._calls_without_training > _MAX_CALLS_OF_A_TEACHER:
+            self._leave_alone(module)
+
+    def _listeners_call_their_models(self) -> bool:
+        return all(getattr(reference(), "calls_its_model", True) for reference in list(self._listeners))
+
+    def _leave_alone(self, module: nn.Module) -> None:
+        self.other_models[id(module)] = weakref.ref(module, partial(self.other_models.pop, id(module)))
 
     def wake(self) -> None:
         """Record again, since a training step may be about to start."""
-        if torch.is_grad_enabled():
-            self._is_idle, self._overflows = False, 0
+        if torch.is_grad_enabled() and self._calls_without_training < _MAX_CALLS_OF_A_TEACHER:
+            self.is_idle, self.overflows = False, 0
 
     def restart(self, batch: Any) -> None:
         """Start a step."""
         with self:
-            self._abandon_outermost()
+            if self.outermost:
+                self._abandon(self.outermost)
             self._safely(self.tape.restart, batch)
             if self._backward_passes:
                 self._recent_backward_passes.append(self._backward_passes)
-            self._is_idle = False
-            self._calls_without_grad = self._overflows = self._backward_passes = 0
+            self.is_idle = self._is_training = False
+            self._calls_without_training = self.overflows = self._backward_passes = 0
 
-    def backward_ended(self) -> None:
+    def backward_ended(self, *, is_ours: bool = True) -> None:
         """End a forward pass. After what has lately been the step's last one, clipping runs with the mode off."""
+        if not self.is_active:
+            return
         with self:
-            self._abandon_outermost()
+            if self.outermost:
+                self._abandon(self.outermost)
+            is_apart = not (is_ours or self._is_training) and self._listeners_call_their_models()
+            for call in self.tape.calls if is_apart else ():
+                for module in call.modules:
+                    self._leave_alone(module)
             self._safely(self.tape.end_pass)
-            self._backward_passes += 1
-            self._overflows = 0
-            self._is_idle = self._backward_passes == max(self._recent_backward_passes, default=0)
+            self._backward_passes += not is_apart
+            self._calls_without_training += is_apart
+            self.overflows, self._is_training = 0, False
+            self.is_idle = is_apart or self._backward_passes == max(self._recent_backward_passes, default=0)
 
-    def _abandon_outermost(self) -> None:
+    def _abandon(self, call: Outermost) -> None:
         """Never replay a call that trains. If it is a module whose `forward` is the loop, record that loop."""
-        if call := self.outermost:
-            call.record, call.kind = None, Kind.IGNORED
-            if isinstance(call.function, nn.Module) and not self.compiled_frame:
-                self.outermost, self.is_in_module = None, False
+        call.record, call.kind = None, Kind.IGNORED
+        if isinstance(call.function, nn.Module) and not self.compiled_frame:
+            self.outermost, self.is_in_module = None, False
 
-    def tell(self, message: Callable[[Listener], Any]) -> bool:
+    def _tell(self, event: str, *args: Any) -> bool:
         """Call each listener while paused, and return whether any answered True."""
+        answer = False
         with self:
-            answers = [message(listener) for listener in self._listeners()]
-        return any(answers)
-
-    def report(self, error: BaseException) -> None:
-        """Tell the listeners of an exception that is leaving the outermost call."""
-        recording = self._outermost_recording()
-        self.tell(lambda listener: listener.raised(error, recording))
+            for reference in list(self._listeners):
+                # One is held at a time, so that a listener can have the others collected.
+                if (listener := reference()) is not None and getattr(listener, event)(*args):
+                    answer = True
+        return answer
 
     def may_go_on(self, error: Exception) -> bool:
         """Ask the listeners whether the step may go on after an invalid argument."""
         recording = self._outermost_recording()
-        return recording is not None and self.tell(lambda listener: listener.invalid_argument(error, recording))
+        return recording is not None and self._tell("invalid_argument", error, recording)
 
     def _outermost_recording(self) -> Recording | None:
         if (call := self.outermost) is None or call.kind is Kind.IGNORED:
             return None
         if not call.record:
-            call.record = self._safely(self.tape.begin, call.function, call.kind, True, call.args, call.kwargs)
+            call.record = self._safely(self.tape.begin, call)
             if not call.record:
                 return None
             call.record[0].gap = "the call was recorded only after it had failed"
@@ -286,3 +322,10 @@ class RecordingThread(TorchFunctionMode):
         except failures():
             logger.debug("A call could not be recorded.", exc_info=True)
             return None
+
+
+class _Local(threading.local):
+    thread: RecordingThread | None = None
+
+
+local, module_call = _Local(), ModuleCallSwitch()

@@ -69,7 +69,7 @@ class Recovery:
 
     def snapshot_if_due(self, step: int, guard_state: Callable[[], dict[str, Any]]) -> None:
         """Call before each step. `guard_state()` goes with a snapshot on disk, for `restore_latest`."""
-        self._state.averages.listen(step)
+        self._state.averages.step = step
         self._catch_up.before_step()
         if not self._budget_is_checked and self._state.has_optimizer_state():
             self._check_budget()

@@ -5,7 +5,6 @@ when it is updated from that model, so the libraries' update methods are wrapped
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,22 +13,10 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
+from surefoot._patching import PatchGroup, around
 from surefoot._state.components import TrainingComponents
 from surefoot._state.copies import copy_tree, restored
 from surefoot._state.modules import parameters_in
-
-# The module, the class, its update method, and that method's first argument. Lightning's WeightAveraging uses torch's.
-_UPDATE_METHODS = (
-    ("torch.optim.swa_utils", "AveragedModel", "update_parameters", "model"),
-    ("timm.utils.model_ema", "ModelEma", "update", "model"),
-    ("timm.utils.model_ema", "ModelEmaV2", "update", "model"),
-    ("timm.utils.model_ema", "ModelEmaV3", "update", "model"),
-    ("diffusers.training_utils", "EMAModel", "step", "parameters"),
-)
-
-_listeners: "WeakSet[WeightAverages]" = WeakSet()
-#: The original and the wrapper, by class and name of the method.
-_wrapped: dict[tuple[type, str], tuple[Any, Any]] = {}
 
 
 @dataclass
@@ -45,28 +32,13 @@ class WeightAverages:
 
     def __init__(self, components: TrainingComponents) -> None:
         self._components = components
-        self._step = self._count = 0
+        #: The step that is running.
+        self.step = self._count = 0
         self._seen: WeakSet[Any] = WeakSet()
         self._found: WeakKeyDictionary[Any, _Found] = WeakKeyDictionary()
         #: States restored from disk for averages that this process has not updated yet.
         self._unclaimed: dict[str, Any] = {}
-
-    def listen(self, step: int) -> None:
-        """Call before each step, since a library may be imported at any time."""
-        self._step = step
-        _listeners.add(self)
-        for module, class_name, method, argument in _UPDATE_METHODS:
-            if (kind := getattr(sys.modules.get(module), class_name, None)) and (kind, method) not in _wrapped:
-                original = getattr(kind, method)
-                _wrapped[kind, method] = original, (wrapper := _reporting(original, argument))
-                setattr(kind, method, wrapper)
-
-    def close(self) -> None:
-        _listeners.discard(self)
-        while _wrapped and not _listeners:
-            (kind, method), (original, wrapper) = _wrapped.popitem()
-            if getattr(kind, method) is wrapper:
-                setattr(kind, method, original)
+        self.close = _PATCHES.subscribe(self)
 
     def before_update(self, average: Any, source: nn.Module | Iterable[Tensor]) -> None:
         if average in self._seen:
@@ -80,7 +52,7 @@ class WeightAverages:
             self._count += 1
             if key in self._unclaimed:
                 load_state(holder, self._unclaimed.pop(key))
-            self._found[average] = _Found(key, self._step, copy_tree(holder.state_dict(), "cpu"))
+            self._found[average] = _Found(key, self.step, copy_tree(holder.state_dict(), "cpu"))
 
     def states(self) -> dict[str, Any]:
         return {found.key: _holder(average).state_dict() for average, found in self._found.items()}
@@ -116,16 +88,19 @@ def _holder(average: Any) -> Any:
     return average if hasattr(average, "state_dict") else average.ema  # timm's first ModelEma
 
 
-def _reporting(update: Callable[..., Any], argument: str) -> Callable[..., Any]:
-    @functools.wraps(update)
-    def report_and_update(average: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (args or argument in kwargs):
-            return update(average, *args, **kwargs)
-        source, *others = args or [kwargs.pop(argument)]
-        if isinstance(source, Iterator):
-            source = list(source)
-        for listener in list(_listeners):
-            listener.before_update(average, source)
-        return update(average, source, *others, **kwargs)
+def _report(argument: str, update: Callable[..., Any], average: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or not (args or argument in kwargs):
+        return update(average, *args, **kwargs)
+    source, *others = args or [kwargs.pop(argument)]
+    if isinstance(source, Iterator):
+        source = list(source)
+    for listener in _PATCHES.listeners():
+        listener.before_update(average, source)
+    return update(average, source, *others, **kwargs)
 
-    return report_and_update
+
+_PATCHES: PatchGroup[WeightAverages] = PatchGroup(
+    "rollback",
+    average_model=around(functools.partial(_report, "model")),
+    average_parameters=around(functools.partial(_report, "parameters")),
+)

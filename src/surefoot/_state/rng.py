@@ -1,6 +1,7 @@
 """The state of every global random generator that a training step may draw from."""
 
 import random
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,14 +88,16 @@ def _devices(backend: Any) -> list[int]:
     return [(current + offset) % count for offset in range(count)]
 
 
-def _accelerator() -> Any:
-    """Return the accelerator's module, unless reading its generator would be the first use of the device."""
+@cache
+def _accelerator_module() -> Any:
     try:
         device = torch.accelerator.current_accelerator()
     except RuntimeError:  # torch 2.6 has this way to say that there is none
         return None
-    if device is None:
-        return None
-    backend = torch.get_device_module(device)
-    in_use = getattr(backend, "is_initialized", backend.is_available)
-    return backend if in_use() else None
+    return device and torch.get_device_module(device)
+
+
+def _accelerator() -> Any:
+    """Return the accelerator's module, unless reading its generator would be the first use of the device."""
+    backend = _accelerator_module()
+    return backend if backend and getattr(backend, "is_initialized", backend.is_available)() else None

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from surefoot._compat.dispatch import Call, OpDispatchMode, dense_parts, is_dense, tensors_in
 from surefoot._compat.graph import TRACING, gradient_set_aside, leaves_of
+from surefoot._patching import own_calls
 from surefoot._state.modules import parameters_in
 from surefoot._state.rng import RNGState
 
@@ -141,20 +142,11 @@ class _EagerStance:
 eager_stance = _EagerStance()
 
 
-_thread = threading.local()
-
-
-def is_sandboxed() -> bool:
-    """Return whether this thread is running a step that is no part of training, as `diagnose` does."""
-    return getattr(_thread, "is_sandboxed", False)
-
-
 @contextmanager
 def gradients_enabled() -> Iterator[None]:
     """Allow a backward pass whatever the caller's grad mode, and restore the RNG state afterwards."""
     with ExitStack() as undo:
-        undo.callback(setattr, _thread, "is_sandboxed", is_sandboxed())
-        _thread.is_sandboxed = True
+        undo.enter_context(own_calls)
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.autograd.set_detect_anomaly(False))

@@ -43,6 +43,11 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> Callable[[], N
     return unwrap
 
 
+def around(handler: Callable[..., Any]) -> Callable[[Any, str], Callable[[], None]]:
+    """Return an installer that wraps with `handler(original, *args, **kwargs)`."""
+    return functools.partial(wrap, around=handler)
+
+
 def _assign(owner: object, name: str, value: Any) -> None:
     if isinstance(owner, (type, ModuleType)):
         setattr(owner, name, value)

@@ -1,0 +1,26 @@
+"""Takes the recorder's `Module.__call__` out of the way of modules that need not be seen."""
+
+from collections.abc import Callable
+from typing import Any
+
+from surefoot._compat.interception import is_torchs_module_call
+
+
+class ModuleCallSwitch:
+    """Only outermost modules are recorded, and a model of any size should pay for no others.
+
+    So the replacement runs torch's own code whenever the recorder is not looking for a module. Assigning to
+    `Module.__call__` would do the same, but would empty the attribute caches of every module class, twice in a step.
+    """
+
+    def __init__(self) -> None:
+        #: The switch is the whole process's, so while several threads record it stays on.
+        self.is_shared = False
+        self.follow(lambda: None, None)
+
+    def follow(self, replacement: Callable[..., Any], original: Any) -> None:
+        self._function, self._on = replacement, replacement.__code__
+        self._off = original.__code__ if is_torchs_module_call(original) else self._on
+
+    def turn(self, *, on: bool) -> None:
+        self._function.__code__ = self._on if on or self.is_shared else self._off
