@@ -13,8 +13,8 @@ from torch.profiler import ProfilerActivity, profile
 import surefoot
 from benchmarks import workloads
 from benchmarks.timing import print_ratios, print_table, take_turns
-from surefoot._diagnosis import diagnose_step
 from tests.cases.loading import FAULTS, Case, raises
+from tests.diagnosis.steps import once
 
 _MAX_TIME, _MAX_MEMORY = 3, 1.5
 
@@ -33,7 +33,7 @@ def _forward_fault(model, tokens):
 
 
 def _replay(workload, loss_fn):
-    return diagnose_step(workload.model, workload.batch, loss_fn, repeat=lambda _: False, same_inputs=True)
+    return once(workload.model, workload.batch, loss_fn)
 
 
 def _peak_bytes(function) -> int:

@@ -6,11 +6,13 @@ import pytest
 import torch
 from hypothesis import settings
 
+from surefoot import _step
 from tests.accelerator import as_accelerator
 from tests.distributed.launching import close_guards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+_step.RAISES_ON_ILLEGAL_TRANSITION = True
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # so that a child process rounds its sums as this one does
 

@@ -1,21 +1,23 @@
-"""What is known of one training step. Only the guard's controller writes it; monitors and actions read it."""
+"""What is known of one training step. Only the guard writes it; checks read it."""
 
 import enum
+import logging
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 from weakref import ref
 
 from torch.optim import Optimizer
 
 from surefoot._recording import Recording
 from surefoot._records import Diagnosis, RootCause, StepMetrics
+from surefoot._replay import RecordedStep
 from surefoot._state.batch import KeptBatch
 from surefoot._tensors.losses import LossFunction
 from surefoot._tensors.scan import DeferredScalar
 
 
-class Phase(enum.Enum):
+class Phase(enum.IntEnum):
     #: The step is over, and the next has not begun.
     IDLE = enum.auto()
     #: Forward and backward passes are running.
@@ -28,9 +30,53 @@ class Phase(enum.Enum):
     REJECTED = enum.auto()
 
 
+IDLE, ACCUMULATING, UPDATING, APPLIED, REJECTED = Phase
+_NEXT_PHASES = {
+    IDLE: (),
+    ACCUMULATING: (UPDATING, APPLIED, REJECTED, IDLE),
+    # A closure computes the loss again, and may have it checked again.
+    UPDATING: (APPLIED, REJECTED, ACCUMULATING, UPDATING),
+    # Another optimizer's turn, with or without a loss of its own.
+    APPLIED: (IDLE, ACCUMULATING, UPDATING, APPLIED, REJECTED),
+    REJECTED: (IDLE,),
+}
+#: Tests set this. In a user's run, a mistake of the guard's must not end training.
+RAISES_ON_ILLEGAL_TRANSITION = False
+
+
+class Risk(enum.IntEnum):
+    #: Finite inputs give finite results, so a healthy step needs no second sync or collective.
+    NONE = 0
+    #: The results are scanned.
+    UNKNOWN = 1
+    #: The parameters and state are copied first, and the results are scanned.
+    HIGH = 2
+
+
+class StepStats(NamedTuple):
+    """What all ranks know after the sync."""
+
+    #: The one whose update is checked. None for a check of the forward passes alone.
+    optimizer: ref[Optimizer] | None
+    metrics: StepMetrics
+    #: The norm of the gradient as the optimizer gets it.
+    applied_norm: float | None
+    #: Whether the update may harm the state. Large finite values look the same, so an exact look must settle it.
+    suspicious: bool
+    #: Whether a loss, a metric or a gradient before clipping is not finite, which need not reach the state.
+    has_bad_value: bool
+    gradients_matter: bool
+    #: Whether a GradScaler is about to drop this update, and its scale.
+    overflow: bool
+    scale: float
+    risk: Risk
+    #: False where an earlier optimizer of the step has had these gradients checked.
+    is_new: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """What a monitor found. It is the same on every rank."""
+    """What a check found. It is the same on every rank."""
 
     kind: Literal["fault", "spike", "divergence", "warning"]
     #: What happened, as a clause: "the loss is NaN".
@@ -50,6 +96,8 @@ class Finding:
     place: str | None = None
     #: For a spike, whether gradient clipping has brought it down to the usual size.
     clipped: bool = False
+    #: For a suspicion that turned out healthy, the number of replays that showed it.
+    cleared_by: int | None = None
     #: The step at which a divergence or a spike began.
     onset: int | None = None
     #: Whether parameters, optimizer state or buffers are still bad after the step was undone.
@@ -80,12 +128,12 @@ class MicroBatch:
     #: Not finite if a buffer may have become non-finite by the end of this micro-batch.
     buffers: DeferredScalar = 0.0
 
-    def replays(self, value: str | None = None) -> list[Recording]:
+    def replays(self, value: str | None = None) -> list[RecordedStep]:
         """Return the ways to compute a value again, the loss by default: the adapter's, then the recorder's."""
-        found = [recorded] if (recorded := self.recordings.get(name := value or "loss")) else []
+        found: list[RecordedStep] = [recorded] if (recorded := self.recordings.get(name := value or "loss")) else []
         if self.loss_fn and self.batch and self.batch.is_recoverable():
             found.insert(
-                name not in ("loss", "error"), Recording(self.batch.recover(), self.loss_fn, self.batch.rng_state)
+                name not in ("loss", "error"), RecordedStep(self.batch.recover(), self.loss_fn, self.batch.rng_state)
             )
         return found
 
@@ -117,6 +165,10 @@ class StepState:
     updated: list[ref[Optimizer]] = field(default_factory=list)
     #: Whether its first backward pass added to gradients from before the step, which no replay has.
     inherits_gradients: bool = False
+    #: The latest squared gradient norm before clipping, which covers the earlier micro-batches too.
+    gradients: DeferredScalar | None = None
+    #: Of the latest check, and of the optimizer that the history of the run follows.
+    stats: StepStats | None = None
     metrics: StepMetrics | None = None
     #: Why the step is rejected, and whether the policy has been applied to that.
     rejection: Finding | None = None
@@ -127,13 +179,10 @@ class StepState:
         """The one that was last asked to step."""
         return self.requested[-1]() if self.requested else None
 
-    def has_requested(self, optimizer: Optimizer | None) -> bool:
-        return optimizer is not None and ref(optimizer) in self.requested
-
-    @property
-    def gradients(self) -> DeferredScalar | None:
-        """The latest squared gradient norm before clipping, which covers the earlier micro-batches too."""
-        for micro_batch in reversed(self.micro_batches):
-            if micro_batch.gradients is not None:
-                return micro_batch.gradients
-        return None
+    def enter(self, phase: Phase) -> None:
+        if phase not in _NEXT_PHASES[self.phase]:
+            message = f"Step {self.number} went from {self.phase.name} to {phase.name}."
+            if RAISES_ON_ILLEGAL_TRANSITION:
+                raise AssertionError(message)
+            logging.getLogger("surefoot").debug(message)
+        self.phase = phase

@@ -376,7 +376,7 @@ def test_a_layer_may_grow_in_place(auto, caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("target", ["_recording.tape.Tape.begin", "_causes.history.History.note_update"])
+@pytest.mark.parametrize("target", ["_recording.tape.Tape.begin", "_checks.history.History.note_update"])
 def test_an_error_from_a_signal_handler_reaches_the_program(auto, monkeypatch, target):
     def time_out(*_):
         raise TimeoutError

@@ -281,7 +281,7 @@ class TargetsFeedBack(Regression):
 @broken("nondeterministic")
 class FlakyKernel(Run):
     def build(self):
-        faults = iter([False] * 50 + [True])
+        faults = iter([False] * 50 + [True, False, True])  # in a step, and in one of its replays
         return around(lambda h: h.relu() * (torch.nan if next(faults, False) else 1))
 
 

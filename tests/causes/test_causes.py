@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from surefoot._causes import history
-from surefoot._causes.experiments import Experiments
+from surefoot._checks import history
+from surefoot._checks.experiments import Experiments
 from surefoot._guard import attach
 from tests.causes import runs
 from tests.causes.runs import BROKEN, HEALTHY
@@ -120,7 +120,7 @@ def test_the_last_update_and_the_guards_warm_up_are_known_in_a_run_that_resumes_
         for _ in range(10):
             before = first.model[0].weight.detach().clone()
             first.update(first.loss(*first.batch(0)))
-        known = controller.investigator._watches[first.optimizer].history
+        known = controller.state.checks.history_of(first.optimizer)
         torch.testing.assert_close(next(known.last_updates())[1], first.model[0].weight - before, rtol=0.01, atol=1e-7)
         assert known.rewarmed_lr == pytest.approx(first.lr * 10 / 50)
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import surefoot
-from surefoot._causes.updates import last_updates, misfit
-from surefoot._monitors.layers import LayerMonitor, layer_history
+from surefoot._checks.updates import last_updates, misfit
+from surefoot._stats.layers import LayerMonitor, layer_history
 
 
 def sampled(named, samples=1):

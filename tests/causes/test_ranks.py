@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from surefoot._causes.history import History
+from surefoot._checks.history import History
 from tests.causes import runs
 from tests.distributed.launching import assert_passed, launch_scenarios, run_scenarios
 
@@ -68,8 +68,8 @@ def is_silent(wrap):
 def survives_an_error_on_one_rank(_):
     with pytest.MonkeyPatch.context() as patch:
         if dist.get_rank() == 1:
-            patch.setattr(History, "note_sample", lambda *_: 1 / 0)
-            patch.setattr("surefoot._causes.investigator.conclude", lambda *_, **__: 1 / 0)
+            patch.setattr(History, "copy_weights", lambda *_: 1 / 0)
+            patch.setattr("surefoot._checks.runner.conclude", lambda *_, **__: 1 / 0)
         finds((runs.RateJumps, DistributedDataParallel, "learning_rate", False))
 
 
@@ -83,7 +83,7 @@ SCENARIOS = {
     "fsdp healthy": (is_silent, sharded),
     "fsdp learning rate": (finds, (runs.RateJumps, sharded, "learning_rate", False)),
     "fsdp stale gradients": (finds, (runs.NeverCleared, sharded, "stale_gradients", False)),
-    "fsdp weights changed": (finds, (HugeWeight, sharded, "weights_changed", False)),
+    "fsdp weights changed": (finds, (HugeWeight, sharded, "weights_changed", True)),
 }
 
 

@@ -25,7 +25,6 @@ REMOVED = {
     "torch._C._push_on_torch_function_stack": "not recorded",
     "torch._C._autograd._get_sequence_nr": "cannot be diagnosed",
     "torch._C._current_autograd_node": "cannot be diagnosed",
-    "torch._C._DisableTorchDispatch": "cannot be diagnosed",
     "torch._subclasses.FakeTensor": "cannot be diagnosed",
     "torch.autograd.graph._engine_run_backward": "cannot be diagnosed",
 }

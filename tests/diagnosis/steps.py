@@ -4,7 +4,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from surefoot._diagnosis import diagnose_step
+from surefoot._diagnosis import diagnose_recorded
+from surefoot._replay import RecordedStep
+from surefoot._state.rng import RNGState
 
 
 def small_model():
@@ -36,6 +38,10 @@ class Counted:
         return self.loss_fn(model, batch)
 
 
-def once(model, batch, loss_fn, **options):
+def once(model, batch, loss_fn, optimizers=(), other_modules=()):
     """Diagnose from a single pass, as the guard does with several ranks."""
-    return diagnose_step(model, batch, loss_fn, repeat=lambda _: False, same_inputs=True, **options)
+
+    class Step(RecordedStep):
+        modules = other_modules
+
+    return diagnose_recorded(model, Step(batch, loss_fn, RNGState.capture()), optimizers, lambda _: False)

@@ -7,6 +7,9 @@ from torch._dynamo.testing import CompileCounter
 
 from surefoot import check_gradients, diagnose
 from surefoot._diagnosis import diagnose_step, find_samples
+from surefoot._replay import RecordedStep, Replayer
+from surefoot._state.components import TrainingComponents
+from surefoot._state.rng import RNGState
 from tests.diagnosis.steps import Counted, batch_with_blanks, once, small_model, standardised_loss
 
 
@@ -19,9 +22,10 @@ def test_without_a_repeat_the_step_runs_once():
 @pytest.mark.parametrize(("same_inputs", "cause"), [(True, "transient"), (False, None)])
 def test_the_hardware_is_suspected_only_if_the_inputs_were_the_same(same_inputs, cause):
     batches = iter([batch_with_blanks(2), batch_with_blanks()])
-    found = diagnose_step(
-        small_model(), None, lambda m, _: standardised_loss(m, next(batches)), repeat=bool, same_inputs=same_inputs
-    )
+    step = RecordedStep(None, lambda m, _: standardised_loss(m, next(batches)), RNGState.capture())
+    model = small_model()
+    replayer = Replayer(TrainingComponents(model, torch.optim.SGD(model.parameters())))
+    found = diagnose_step(replayer.alone({0: step}, update_lands=False), 0, repeat=bool, same_inputs=same_inputs)
     assert (found.reproduced, found.cause, "hardware" in found.hint) == (False, cause, same_inputs)
 
 
@@ -65,7 +69,7 @@ def test_an_unused_lazy_module_stays_lazy(blanks, eps, op, caplog):
 def test_samples_are_found_for_any_test_of_a_batch():
     x, y = batch_with_blanks(size=16)
     x[[3, 12]] = 1e9
-    assert find_samples(small_model(), {"x": x, "y": y}, lambda part: part["x"].max() > 1e3) == [3, 12]
+    assert find_samples(small_model(), {"x": x, "y": y}, lambda select: select({"x": x})["x"].max() > 1e3) == [3, 12]
     assert find_samples(small_model(), {"x": x, "y": y}, lambda part: True) is None
 
 

@@ -1,3 +1,4 @@
+import queue
 import weakref
 
 import pytest
@@ -12,15 +13,16 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.mark.parametrize("path", [path for path in FAULTS + HEALTHY if not raises(path)], ids=lambda path: path.stem)
 def test_one_pass_changes_no_bit_and_names_no_innocent_sample(path, caplog):
-    case, results = Case(path), []
+    case, seen, results = Case(path), queue.SimpleQueue(), []  # a replay would undo what a hook puts in a list
 
     def recorded_loss(model, batch):
         loss = loss_fn(model, batch)
-        results.append([loss.detach(), torch.get_rng_state()])
+        seen.put(loss.detach())
+        seen.put(torch.get_rng_state())
         return loss
 
     def keep_gradient(gradient):
-        results[-1].append(gradient.clone())
+        seen.put(gradient.clone())
 
     for is_traced in (False, True):
         model, optimizer, batch, loss_fn = case.build()
@@ -30,6 +32,7 @@ def test_one_pass_changes_no_bit_and_names_no_innocent_sample(path, caplog):
             found = once(model, batch, recorded_loss, optimizers=[optimizer])
         else:
             recorded_loss(model, batch).backward()
+        results.append([seen.get() for _ in range(seen.qsize())])
     plain, traced = results
     # After a fault in the forward pass, the backward pass is not run.
     torch.testing.assert_close(

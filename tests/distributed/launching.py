@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from surefoot import _step
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -42,7 +44,7 @@ def close_guards():
 
 def run_scenarios(scenarios):
     """On each rank, call each `(function, argument)` whose name holds the command's words, and write how it went."""
-    results = {}
+    results, _step.RAISES_ON_ILLEGAL_TRANSITION = {}, True
     for name, (function, argument) in scenarios.items():
         if all(word in name for word in sys.argv[1:]):
             try:

@@ -226,7 +226,7 @@ def one_line_skips_an_error_or_a_spike_of_one_rank(wrap):
         weight, guard = train_with_one_line(wrap, batches, criterion, on_fault="skip", on_spike="skip")
         assert weight == train_with_one_line(wrap, batches[[0, 1, 2, 3, 5]], criterion)[0]
         assert [(i.step, i.kind, i.action, i.ranks) for i in guard.incidents] == [(4, kind, "skip", [1])]
-        assert guard.incidents[0].diagnosis.samples == (None if wrap is shard else [3])
+        assert guard.incidents[0].diagnosis.samples == [3]
 
 
 @scenario("ddp")

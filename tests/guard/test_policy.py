@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot import Guard
-from surefoot._guard.policy import MAX_WAITING_STEPS, Possible, SkipCounter, decide
+from surefoot._guard.policy import MAX_WAITING_STEPS, Facts, SkipCounter, decide, with_plan
 from surefoot._options import Options
 from surefoot._recovery import RollbackPlan
 from surefoot._step import Finding
@@ -33,8 +33,9 @@ def decision(finding, skips=ONE, *, snapshot=True, wait=False, **options):
             snapshot=None,
         )
 
-    possible = Possible(plan_rollback, lambda: wait)
-    return decide(Finding(harm="", **finding), STEP, skips, Options(**defaults | options), possible)
+    found, facts = Finding(harm="", **finding), Facts(weights_work=wait)
+    result = decide(found, STEP, skips, Options(**defaults | options), facts)
+    return with_plan(result, plan_rollback(*result.goes_back_for), found, facts) if result.goes_back_for else result
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from surefoot import Guard, load_incidents
-from surefoot._monitors.spikes import SpikeMonitor
+from surefoot._checks.spike_window import SpikeWindow
 from surefoot._records import StepMetrics
 from tests.guard.rigs import plain
 
@@ -108,7 +108,7 @@ def test_a_gradient_is_judged_as_it_is_applied():
 
 
 def spikes(norms, losses):
-    monitor = SpikeMonitor()
+    monitor = SpikeWindow()
     steps = [StepMetrics(step, loss, norm, None) for step, (norm, loss) in enumerate(zip(norms, losses, strict=True))]
     return [metrics.step for metrics in steps if monitor.judge(metrics, metrics.grad_norm)]
 

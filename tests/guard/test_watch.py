@@ -115,11 +115,12 @@ def test_a_batch_that_the_loop_edits_is_replayed_as_it_arrived():
     assert (guard.incidents[0].diagnosis.op, guard.incidents[0].diagnosis.samples) == ("log", [1])
 
 
-def test_a_fault_that_does_not_come_back_is_reported_as_such():
+def test_a_fault_that_does_not_come_back_is_not_blamed_on_the_hardware():
     rig, glitches = Rig().guarded(), [math.nan]
     rig.model.head.weight.register_hook(lambda gradient: gradient * glitches.pop() if glitches else None)
     found = rig.train(make_batches(2)).guard.incidents[0].diagnosis
-    assert (found.reproduced, found.cause) == (False, "transient")
+    assert (found.reproduced, found.cause) == (False, None)
+    assert "proves nothing" in found.hint
     assert found.harm == "the gradient of head.weight holds 24 NaN"
 
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.optim import lr_scheduler
 
-from surefoot._records import RootCause, StepMetrics
+from surefoot._checks import Checks
+from surefoot._records import Rollback, RootCause, StepMetrics
 from surefoot._recovery.lr_backoff import LRLimits
 from surefoot._recovery.strategy import RollbackAttempts, choose_strategy
 from surefoot.schedules import Cosine, Scheduler
@@ -18,6 +19,7 @@ def strategies(kind, count, *, suggested_lr=None, reason="divergence", gap=50):
     for step in range(200, 200 + gap * count, gap):
         history = [StepMetrics(earlier, 1.0, 1.0, 0.1) for earlier in range(step - 100, step)]
         trouble = {"step": step, "onset": step - 5, "reason": reason, "history": history, "root_cause": cause}
+        trouble["helps"] = Checks.rollback_for(cause) if cause else Rollback.HELPS
         yield (strategy := choose_strategy(attempts, limits, max_rollbacks=3, **trouble))
         attempts, limits = strategy.attempts.after_restoring(100, snapshot_every=100), strategy.limits
 

@@ -34,7 +34,7 @@ from surefoot._guard import Guard, StepController, attach
 from surefoot._guard.global_hooks import listener_of
 from surefoot._guard.guard import guard_of, observers
 from surefoot._guard.hooks import Hooks
-from surefoot._patching import PatchGroup, ignore, own_calls
+from surefoot._patching import PatchGroup, own_calls
 from surefoot._recording import recorder
 from surefoot._state.optimizer import inner_optimizers, parameters_of
 
@@ -108,7 +108,7 @@ class Discovery:
         with suppress(Exception):
             for controller in reversed(self._controllers().values()):
                 if not controller.closed:
-                    controller.raised(error, recorder.capture(None), ends_run=True)
+                    controller.errors.raised(error, recorder.capture(None), ends_run=True)
 
     def count_last_steps(self) -> None:
         """End the steps that only a next forward pass would have ended, where that needs no other rank."""
@@ -139,7 +139,6 @@ class Discovery:
                 self._called_unwrapped.update(in_use)
 
     calls_its_model = False
-    module_evaluated = invalid_argument = raised = staticmethod(ignore)
 
     def backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Catch what calls no module that the recorder sees: bare tensors, and compiled functions."""
@@ -174,7 +173,7 @@ class Discovery:
 
     def _optimizer_freed(self, reference: "weakref.ref[StepController]") -> None:
         """Let go of its model, which the guard of the others holds. A collection may have interrupted that guard."""
-        if (controller := reference()) is None or controller.thread != threading.get_ident():
+        if (controller := reference()) is None or controller.phases.thread != threading.get_ident():
             return
         if not (recorder.paused().pauses or controller.state.stop):
             self.start_over(controller.components.optimizers.__contains__)
@@ -247,7 +246,7 @@ class Discovery:
             if len(models) > 1 and controller.components.ranks.size == 1:
                 weakref.finalize(optimizer, self._optimizer_freed, weakref.ref(controller)).atexit = False
         if called is not None:
-            controller.module_called(called)
+            controller.passes.module_called(called)
 
     def _free_earlier_runs(self) -> None:
         """A model that holds its optimizer is in a cycle with the guard, which only a collection frees."""
@@ -295,7 +294,7 @@ class Discovery:
     def _update_recording(self) -> None:
         records = bool(self._waiting) and self._options.get("record", True)
         if records and not self._unsubscribe:
-            self._unsubscribe = recorder.subscribe(self).remove  # type: ignore[arg-type]
+            self._unsubscribe = recorder.subscribe(self).remove
         elif self._unsubscribe and not records:
             self._unsubscribe()
             self._unsubscribe = None

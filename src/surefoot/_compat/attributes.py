@@ -52,6 +52,14 @@ def sequence_number(group: Any, device: torch.device) -> int | None:
         return None
 
 
+def timeout_of(group: Any, device: torch.device) -> float:
+    """Return a process group's timeout in seconds, or NCCL's default if its backend does not tell."""
+    try:
+        return float(group._get_backend(device).options._timeout.total_seconds())
+    except (AttributeError, RuntimeError, ValueError):
+        return 600.0
+
+
 def loss_scale(scaler: Any) -> Tensor | float:
     """Return a GradScaler's scale, without the sync of `get_scale` if that can be avoided."""
     scale = getattr(scaler, "_scale", None)

@@ -1,7 +1,8 @@
 """What DDP and FSDP2 keep out of sight: gradients that are not in `.grad`, and when ranks communicate."""
 
 import sys
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -58,6 +59,32 @@ class FSDP2(Sharding):
         for module in self._modules:
             module.reshard()
 
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        self.reshard()
+        try:
+            yield
+        finally:
+            self.drop_gradients()
+            self._end_iteration()
+            self.reshard()
+
+    def _end_iteration(self) -> None:
+        """Do what the end of a backward pass does, since the replay may not have got that far."""
+        for module in self._modules:
+            state = module._get_fsdp_state()
+            if hasattr(module, "reset_iter_state"):
+                if state._is_root:
+                    module.reset_iter_state()
+                continue
+            state._training_state = type(state._training_state).IDLE  # older versions of torch
+            state._state_ctx.iter_forward_root, state._state_ctx.post_backward_final_callback_queued = None, False
+            state._modules_to_run_forward.clear()
+            if state._is_root is not None and (group := state._fsdp_param_group):
+                group.finalize_backward()
+                group._training_state = state._training_state
+                group.comm_ctx.post_forward_order.clear()
+
     def unreduced(self) -> list[Tensor]:
         """Return the gradients that have been accumulated with the gradient sync off."""
         return [gradient for group in self._groups for gradient in _unreduced(group)]
@@ -92,6 +119,12 @@ class DDPState:
         )
         self._join = Feature(
             lambda: wrapper._join_config.enable, without="DDP's Join, which is not supported, cannot be detected."
+        )
+
+    def bypass(self) -> Callable[[], None]:
+        """Have the wrapper only move the inputs and call its module, and return what undoes that."""
+        return wrap(
+            self._wrapper, "forward", lambda _, *args, **kwargs: self._wrapper._run_ddp_forward(*args, **kwargs)
         )
 
     def forget_first_step(self) -> None:

@@ -7,8 +7,10 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from surefoot._compat.hooks import other_threads_may_draw
 from surefoot._compat.subclasses import dispatches_itself, inner_tensors
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "fsdp", "symm_mem")
@@ -107,10 +109,30 @@ class Call:
         kwargs = {name: _changed(value, change) for name, value in self._kwargs.items()}
         return Call(self._function, tuple(_changed(self._args, change)), kwargs)
 
+    def with_generator(self, generator: torch.Generator) -> "Call":
+        """Return the same call, drawing from this generator of the CPU if it would draw from the global one."""
+        tensors, packet = tensors_in(list(self.named.values())), self._function.overloadpacket
+        device = self.named.get("device") or (tensors[0].device if tensors else generator.device)
+        if device.type == "cpu" and self.named.get("generator") is None:
+            for overload in (getattr(packet, name) for name in packet.overloads()):
+                if set(_describe(overload).arguments) == {*self.op.arguments, "generator"}:
+                    return Call(overload, (), self.named | {"generator": generator})
+        return self
+
+    def ranks(self) -> tuple[int, ...]:
+        """Return the ranks that it communicates with, this one included. Most operations have none."""
+        group = self.named.get("process_group", self.named.get("group_name")) if self.op.is_collective else None
+        if isinstance(group, str):
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type, attr-defined]
+        elif isinstance(group, torch.ScriptObject):
+            group = dist.ProcessGroup.unbox(group)
+        return () if group is None else tuple(dist.get_process_group_ranks(group))
+
     @property
     def is_repeatable(self) -> bool:
         """Whether `rerun` can run it without a trace."""
-        return self.op.is_repeatable and self.named.get("generator") is None
+        is_shared = self.op.is_random and (self.named.get("generator") is not None or other_threads_may_draw())
+        return self.op.is_repeatable and not is_shared
 
     def rerun(self) -> list[Tensor]:
         """Return the outputs of a run that changes neither the arguments nor the random generators."""
@@ -158,19 +180,13 @@ def _mode_class() -> Any:
     return Mode
 
 
-def unobserved() -> AbstractContextManager[Any]:
-    """Return a context in which operations are hidden from every dispatch mode."""
-    return torch._C._DisableTorchDispatch()
-
-
 def probe() -> None:
     """Use the private API of this module, so that a change in it raises."""
     tensor = torch.empty(1, device="cpu")
     _describe.__wrapped__(torch.ops.aten.add_.Tensor)
     with OpDispatchMode(Call.run):
         tensor.zero_()
-    with unobserved():
-        _ = is_dense(tensor), tensor._values
+    _ = is_dense(tensor), tensor._values
 
 
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:

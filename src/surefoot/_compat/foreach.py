@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ def _probe() -> None:
     torch._foreach_copy_(pair[:1], grouped[1:])  # type: ignore[arg-type]
 
 
+_first: Any = itemgetter(0)
 FOREACH = Feature(_probe, without="Tensors are checked one at a time, which is slower.")
 
 
@@ -24,7 +27,7 @@ def group(tensors: list[Tensor]) -> list[list[Tensor]]:
     """Split tensors into lists of one device and dtype, which one kernel launch can read."""
     if tensors and FOREACH.is_on:
         found = torch._C._group_tensors_by_device_and_dtype([tensors], False)  # type: ignore[list-item]
-        return [alike for (alike,), _ in found.values()]  # type: ignore[misc]
+        return list(map(_first, map(_first, found.values())))
     groups = defaultdict(list)
     for tensor in tensors:
         groups[tensor.device, tensor.dtype].append(tensor)
@@ -50,8 +53,10 @@ def norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = N
 
 def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source into its target."""
-    if FOREACH.is_on:
-        torch._foreach_copy_(targets, sources)
+    if targets and FOREACH.is_on:
+        pairs: Any = torch._C._group_tensors_by_device_and_dtype([targets, sources], False)  # type: ignore[list-item]
+        for alike, _ in pairs.values():
+            torch._foreach_copy_(*alike)
     else:
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)

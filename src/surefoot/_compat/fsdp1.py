@@ -30,8 +30,9 @@ class FSDP1(FlatSharding):
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Only rejected steps are replayed, so there is no gradient to keep."""
+        gradients = [flat.grad for flat in self._flat]
         try:
             yield
         finally:
-            self.drop_gradients()
+            for flat, gradient in zip(self._flat, gradients, strict=True):
+                flat.grad = gradient

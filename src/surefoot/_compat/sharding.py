@@ -13,7 +13,7 @@ Tap = Callable[[list[Tensor]], None]
 class Sharding:
     """The base class stands for a run in which every rank holds everything."""
 
-    #: Whether a forward pass gathers parameters, so that all ranks must run it together.
+    #: Whether a forward pass gathers parameters or results, so that all ranks must run it together.
     gathers = False
     #: Whether `.grad` never holds this rank's own gradient after a backward pass, so that it has to be tapped.
     hides_gradients = False
@@ -38,8 +38,14 @@ class Sharding:
         """Pass a change of the optimizer's own weights on to the model. All ranks call it together."""
 
     def isolated(self) -> AbstractContextManager[object]:
-        """Keep a replay out of the gradients that the library has accumulated."""
+        """Keep a replay out of the library's gradients and state, also if it ends halfway."""
         return nullcontext()
+
+
+class TensorParallel(Sharding):
+    """The parameters are DTensors, and their gradients are in `.grad`."""
+
+    gathers = True
 
 
 class FlatSharding(Sharding):

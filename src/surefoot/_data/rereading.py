@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from surefoot._compat.dataloader import LoaderParts
+from surefoot._replay.draws import drawing_from
 from surefoot._state.rng import RNGState
 
 # Beyond these sizes a thing is the data itself, and not the state of whatever reads it.
@@ -23,11 +24,8 @@ _IMMUTABLE_PACKAGES = ("pyarrow", "datasets.table")
 @contextmanager
 def private_copy(parts: LoaderParts) -> Iterator[LoaderParts]:
     """Yield the parts with a copy of the dataset and collate function. Raises if they hold an open file or a lock."""
-    rng_state = RNGState.capture()
-    try:
+    with drawing_from(RNGState.capture()):
         yield _copy(parts)
-    finally:
-        rng_state.restore()
 
 
 def read_rows(parts: LoaderParts, indices: Sequence[int]) -> Any:

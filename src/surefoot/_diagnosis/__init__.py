@@ -1,19 +1,20 @@
 """Explains a fault: the operation and line that made the bad value, the samples behind it, and the fix.
 
-`trace` follows non-finite values through one pass. `diagnose` runs such passes in a sandbox, on parts of the batch.
+`trace` follows non-finite values through one pass. `diagnose` has the replayer run such passes, on parts of the batch.
 """
 
-from surefoot._diagnosis.diagnose import NOT_REPRODUCED, diagnose, diagnose_step, find_samples
+from surefoot._diagnosis.diagnose import diagnose, diagnose_recorded, diagnose_step, find_samples, not_repeatable
 from surefoot._diagnosis.inputs import nan_in_inputs
 from surefoot._diagnosis.invalid_arguments import rejects_a_value, suspects_of
 from surefoot._diagnosis.update import update_stays_finite
 
 __all__ = [
-    "NOT_REPRODUCED",
     "diagnose",
+    "diagnose_recorded",
     "diagnose_step",
     "find_samples",
     "nan_in_inputs",
+    "not_repeatable",
     "rejects_a_value",
     "suspects_of",
     "update_stays_finite",

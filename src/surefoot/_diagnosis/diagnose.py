@@ -1,29 +1,34 @@
 """Diagnoses a step that can be run at will: traces it, repeats it, and then varies its batch."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from surefoot._compat.sharding import is_sharded
+from surefoot._compat.hooks import other_threads_may_draw
 from surefoot._diagnosis.batch_dim import NO_SAMPLES, Guess, infer_layout
-from surefoot._diagnosis.sample_search import search_batch
+from surefoot._diagnosis.sample_search import Selection, search_batch
 from surefoot._diagnosis.trace import Trace
-from surefoot._failures import failures
+from surefoot._distributed.parallel import DataParallel, ParallelModel
+from surefoot._distributed.ranks import Ranks
 from surefoot._records import Diagnosis, Hint
+from surefoot._replay import OutOfStep, RecordedStep, Replayer, ReplayRefused, Replays
 from surefoot._state.modules import parameters_in
 from surefoot._state.optimizer import parameters_of
-from surefoot._state.sandbox import sandboxed
-from surefoot._tensors.losses import LossFunction, checked_loss, require_loss_fn
-from surefoot._tensors.trees import copy_batch, parse_batch
+from surefoot._state.rng import RNGState
+from surefoot._tensors.losses import LossFunction, require_loss_fn
+from surefoot._tensors.trees import parse_batch
 
-NOT_REPRODUCED = (
-    "The same step, from the same state, was healthy when it was repeated. Suspect the hardware, a nondeterministic "
-    "or compiled kernel, uninitialised memory, or state outside the model."
+NOT_REPEATABLE = (
+    "The same step, from the same state, was healthy in one replay and not in another. Suspect the hardware, a "
+    "nondeterministic kernel, uninitialised memory, or state outside the model."
 )
 _REPLAYS_DIFFER = "A second replay was healthy. It may have read other data, so the cause is unknown."
 
@@ -42,116 +47,105 @@ def diagnose(
     were, also if `loss_fn` raises.
 
     A healthy step runs once. A faulty one is repeated, and then run on parts of the batch to find the
-    samples: at most 34 + 6 * ceil(log2(batch size)) runs in all. Compiled code runs eagerly meanwhile. A
-    sharded model runs once, and all its ranks must call this together.
+    samples: at most 34 + 6 * ceil(log2(batch size)) runs in all. Compiled code runs eagerly meanwhile. If
+    the step communicates, as that of a sharded model does, all ranks must call this together.
     """
-    optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
-    _check_arguments(model, loss_fn, optimizers)
-    return diagnose_step(model, batch, loss_fn, optimizers=optimizers, repeat=lambda _: True, same_inputs=True)
+    require_loss_fn(loss_fn)
+    _check_arguments(model, [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ()))
+    return diagnose_recorded(model, RecordedStep(batch, loss_fn, RNGState.capture()), optimizer)
 
 
-@torch.inference_mode(False)  # copies of the batch must be usable in a backward pass
-def diagnose_step(
+def diagnose_recorded(
     model: nn.Module,
-    batch: Any,
-    loss_fn: LossFunction,
-    *,
-    optimizers: Iterable[Optimizer] = (),
-    other_modules: Iterable[nn.Module] = (),
-    repeat: Callable[[Diagnosis], bool],
-    same_inputs: bool,
+    step: RecordedStep,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    repeat: Callable[[Diagnosis], bool] = lambda _: True,
 ) -> Diagnosis | None:
-    """Trace the step once; return None if it is healthy. If `repeat(result)`, confirm it and search for samples.
+    """Diagnose a step of a model that no guard has. The other ranks are needed only if it communicates."""
+    optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
+    parallel, device = DataParallel(model), next((p.device for p in parameters_in(model)), torch.device("cpu"))
+    bare = model.module if isinstance(model, DistributedDataParallel) else model
+    replayer = Replayer(ParallelModel(model, bare, parallel, Ranks(parallel.process_group, device)), seconds=math.inf)
+    ask = partial(diagnose_step, label=0, optimizers=optimizers, repeat=repeat)
+    if not parallel.sharded:
+        replays = replayer.alone({0: step}, update_lands=False)
+        with suppress(ReplayRefused):
+            return ask(replays)
+    with replayer.in_step({0: step}, update_lands=False) as replays:
+        return ask(replays)
 
-    `other_modules` are those outside the model that `loss_fn` calls, which are left unchanged too.
-    `same_inputs` says that each call of `loss_fn` is known to compute from the same values.
+
+def diagnose_step(
+    replays: Replays,
+    label: Hashable,
+    *,
+    optimizers: Sequence[Optimizer] = (),
+    repeat: Callable[[Diagnosis], bool],
+    same_inputs: bool = True,
+) -> Diagnosis | None:
+    """Trace a step once; return None if it is healthy. If `repeat(result)`, confirm it and search for samples.
+
+    `same_inputs` says that each replay is known to compute from the same values.
     """
-    step = _Step(model, loss_fn, list(optimizers), list(other_modules))
-    parsed = parse_batch(batch)
-    guess = infer_layout(model, parsed)
-    found, is_refuted = step.run(copy_batch(batch), guess)
-    if found is None or found.phase == "parameter":
+    step, uses_rng = replays.steps[label], False
+    trained = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+
+    def traced(guess: Guess, inputs: Selection | None = None, *, tries_update: bool = True) -> Trace:
+        nonlocal uses_rng
+        trace = Trace(replays.model, guess, optimizers, step.modules, tries_update=tries_update)
+        uses_rng |= replays.run(label, inputs=inputs, backward=True, observer=trace, gradients_of=trained).uses_rng
+        return trace
+
+    parsed = parse_batch(step.inputs)
+    first = traced(guess := infer_layout(replays.model, parsed))
+    if (found := first.diagnosis) is None or found.phase == "parameter":
         return found
-    if step.is_sharded or not repeat(found):
+    layout, second = guess.alternative if first.is_refuted and guess.alternative else guess.layout, None
+    if replays.can_vary_inputs and repeat(found):
+        with suppress(ReplayRefused, OutOfStep):
+            second = traced(Guess(layout))
+    if second is None:
         # Bad weights also fail on most samples, and only a search could tell.
         is_most = found.phase != "input" and len(found.samples or ()) > max(1, guess.layout.size / 2)
         return replace(found, samples=None, cause=None) if is_most else found
-    layout = guess.alternative if is_refuted and guess.alternative else guess.layout
-    again, _ = step.run(copy_batch(batch), Guess(layout))
-    if again is None:
-        hint = Hint.of(found.hint).with_explanation(NOT_REPRODUCED if same_inputs else _REPLAYS_DIFFER)
-        return replace(found, samples=None, cause="transient" if same_inputs else None, reproduced=False, hint=hint)
+    if (again := second.diagnosis) is None:
+        return not_repeatable(found, same_inputs=same_inputs)
     if layout.size < 2 or (again.phase == "optimizer" and again.cause == "model"):
         return again
-    step.tries_update = again.phase == "optimizer"  # trying the update on each healthy part would only cost time
 
-    def fails(part: Any) -> bool:
-        other, _ = step.run(part, Guess(NO_SAMPLES))  # following each sample would cost far more than the step
+    def fails(selection: Selection) -> bool:
+        # Following each sample would cost far more than the step, as would trying the update on each healthy part.
+        other = traced(Guess(NO_SAMPLES), selection, tries_update=again.phase == "optimizer").diagnosis
         return other is not None and _fault_identity(other) == _fault_identity(again)
 
-    result = search_batch(parsed, layout, fails, again.samples, uses_rng=step.uses_rng)
+    result = search_batch(layout, fails, again.samples, uses_rng=uses_rng)
     if result.samples:
         return replace(again, samples=result.samples, batch_size=layout.size, cause="batch")
     is_model = result.is_everywhere and layout.divides_all(parsed)
     return replace(again, samples=None, cause=again.cause or ("model" if is_model else None))
 
 
-def find_samples(model: nn.Module, batch: Any, fails: Callable[[Any], bool]) -> list[int] | None:
-    """Return the samples that make `fails(batch)` true, by calling it on parts of the batch; None if unknown."""
-    parsed = parse_batch(batch)
-    layout, _, is_ambiguous = infer_layout(model, parsed)
-    if layout.size < 2 or is_ambiguous:
-        return None
-    return search_batch(parsed, layout, fails, None, uses_rng=False).samples
+def not_repeatable(found: Diagnosis, *, same_inputs: bool) -> Diagnosis:
+    """Return the diagnosis of a fault that one replay had and another did not."""
+    same_inputs = same_inputs and not other_threads_may_draw()
+    hint = Hint.of(found.hint).with_explanation(NOT_REPEATABLE if same_inputs else _REPLAYS_DIFFER)
+    return replace(found, samples=None, cause="transient" if same_inputs else None, reproduced=False, hint=hint)
 
 
-def _check_arguments(model: object, loss_fn: object, optimizers: Sequence[object]) -> None:
+def find_samples(model: nn.Module, batch: Any, fails: Callable[[Selection], bool]) -> list[int] | None:
+    """Return the samples of a batch that make `fails` true, by calling it for parts of it; None if unknown."""
+    layout, _, is_ambiguous = infer_layout(model, parse_batch(batch))
+    return None if layout.size < 2 or is_ambiguous else search_batch(layout, fails, None, uses_rng=False).samples
+
+
+def _check_arguments(model: object, optimizers: Sequence[object]) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    require_loss_fn(loss_fn)
     for optimizer in optimizers:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one or more torch optimizers, not {type(optimizer).__name__}.")
     if any(map(nn.parameter.is_lazy, (*parameters_in(model), *model.buffers()))):
         raise ValueError("The model has lazy parameters, which a step would change. Run it once first.")
-
-
-@dataclass
-class _Step:
-    model: nn.Module
-    loss_fn: LossFunction
-    optimizers: list[Optimizer]
-    other_modules: list[nn.Module]
-    uses_rng: bool = False
-    tries_update: bool = True
-
-    def __post_init__(self) -> None:
-        #: Whether the step has collectives, so that every rank must run it equally far and equally often.
-        #: After a forward pass it cannot be told, since FSDP2 leaves the root module's parameters gathered.
-        self.is_sharded = any(map(is_sharded, parameters_in(self.model)))
-
-    def run(self, batch: Any, guess: Guess) -> tuple[Diagnosis | None, bool]:
-        """Return the diagnosis of one traced run, and whether it refuted the guessed layout."""
-        with sandboxed(self.model, *self.other_modules) as sandbox:
-            sandbox.set_gradients_aside(p for optimizer in self.optimizers for p in parameters_of(optimizer))
-            with Trace(self.model, batch, guess, self.optimizers, self.other_modules) as trace:
-                try:
-                    loss = self._loss(batch)
-                except failures() as error:
-                    trace.observe_error(error)
-                    if not trace.has_fault:
-                        raise
-                else:
-                    trace.observe_loss(loss)
-                    if loss.requires_grad and (not trace.has_fault or self.is_sharded):
-                        sandbox.backward(loss)
-            self.uses_rng |= sandbox.uses_rng
-            return trace.explain(self.optimizers if self.tries_update else ()), trace.is_refuted
-
-    def _loss(self, batch: Any) -> Tensor:
-        # Going through the wrapper would wait for the other ranks.
-        model = self.model.module if isinstance(self.model, DistributedDataParallel) else self.model
-        return checked_loss(self.loss_fn(model, batch))
 
 
 def _fault_identity(diagnosis: Diagnosis) -> tuple[object, ...]:

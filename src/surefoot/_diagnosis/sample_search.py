@@ -10,14 +10,11 @@ from typing import Any, NamedTuple
 
 from surefoot._diagnosis.batch_dim import Layout
 from surefoot._failures import failures
-from surefoot._tensors.trees import Node
+from surefoot._replay import ReplayRefused
+from surefoot._tensors.trees import parse_batch
 
 _PROBES = 8
 _LEFT_OUT_PARTS = 16
-
-
-class _OutOfReplays(Exception):
-    """The search has used all the replays that it may."""
 
 
 class SearchResult(NamedTuple):
@@ -32,18 +29,30 @@ def replay_limit(size: int) -> int:
     return 32 + 6 * math.ceil(math.log2(size))
 
 
+class Selection(NamedTuple):
+    """Makes a new batch of some samples of another."""
+
+    layout: Layout
+    samples: list[int]
+
+    def __call__(self, batch: Any) -> Any:
+        return self.layout.select(parse_batch(batch), self.samples)
+
+
 def search_batch(
-    batch: Node, layout: Layout, fails: Callable[[Any], bool], proven: list[int] | None, *, uses_rng: bool
+    layout: Layout, fails: Callable[[Selection], bool], proven: list[int] | None, *, uses_rng: bool
 ) -> SearchResult:
-    """Search a batch that fails. `fails(part)` runs the step on a new batch of some of its samples."""
+    """Search a batch that fails. `fails(selection)` runs the step on some of its samples."""
     replays_left, needs_full_batch = replay_limit(layout.size), False
 
     def outcome(samples: list[int]) -> bool | None:
         nonlocal replays_left
         if (replays_left := replays_left - 1) < 0:
-            raise _OutOfReplays
+            raise ReplayRefused("the search has used all its replays")
         try:
-            return fails(layout.select(batch, samples))
+            return fails(Selection(layout, samples))
+        except ReplayRefused:
+            raise
         except failures():  # the step cannot take a batch of this size
             return None
 
@@ -62,7 +71,7 @@ def search_batch(
         if result == SearchResult() and uses_rng and not needs_full_batch:
             needs_full_batch = True  # a sample that keeps its place keeps its dropout mask
             result = Search(layout.size, fails_on).run(proven)
-    except _OutOfReplays:
+    except ReplayRefused:
         return SearchResult()
     return result
 

@@ -2,7 +2,7 @@
 
 import linecache
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot._compat.dispatch import Call, OpDispatchMode, unobserved
+from surefoot._compat.dispatch import Call, OpDispatchMode
 from surefoot._compat.graph import accumulating_leaf
 from surefoot._diagnosis.batch_dim import SEQUENCE_LAYERS, Guess
 from surefoot._diagnosis.hint_rules import has_no_labels
@@ -25,6 +25,7 @@ from surefoot._diagnosis.update import try_update
 from surefoot._failures import failures
 from surefoot._records import Diagnosis, Hop
 from surefoot._records.diagnosis import Cause, Phase
+from surefoot._replay import Observer, OutOfStep, ReplayRefused
 from surefoot._state.modules import parameters_in, without_fsdp
 from surefoot._state.optimizer import parameters_of
 from surefoot._tensors.scan import is_finite
@@ -36,8 +37,8 @@ logger = logging.getLogger("surefoot")
 _CONTEXT_LINES = 3
 
 
-class Trace:
-    """While entered, follows non-finite values through this thread's operations. It runs inside a sandbox.
+class Trace(Observer):
+    """Follows non-finite values through one replay. With `tries_update`, the update of a healthy one is tried too.
 
     It changes no result and issues no collective, but every operation syncs its device. After a failure of its
     own it logs, and only lets operations through.
@@ -46,39 +47,40 @@ class Trace:
     def __init__(
         self,
         model: nn.Module,
-        batch: Any,
         guess: Guess,
-        optimizers: Iterable[Optimizer],
+        optimizers: Sequence[Optimizer],
         other_modules: Iterable[nn.Module],
+        *,
+        tries_update: bool,
     ) -> None:
-        self._model, self._batch, self._guess, self._other_modules = model, batch, guess, other_modules
-        self._parameters = _named_parameters(model, optimizers)
-        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._model, self._guess, self._other_modules = model, guess, other_modules
+        self._all_optimizers, self._optimizers = optimizers, optimizers if tries_update else ()
         self._tracker = Tracker(model, SampleAxes(0))  # until the batch has been read
-        self._undo = ExitStack()
         self._finite_buffers: set[str] = set()
-        self._failed = self._divides_all = False
+        self._failed = self._divides_all = self._is_inspecting = False
         self._found: Diagnosis | None = None
         self._gradient_origin: object = None
+        #: What the replay showed. None if it was healthy, or harmed only by another rank's values.
+        self.diagnosis: Diagnosis | None = None
 
-    def __enter__(self) -> "Trace":
+    @contextmanager
+    def watching(self, inputs: Any) -> Iterator[None]:
+        self._parameters = _named_parameters(self._model, self._all_optimizers)
+        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
         with ExitStack() as undo:
             with self._inspecting():
-                self._read_inputs()
+                self._read_inputs(inputs)
             # Nodes are numbered by thread, so the backward pass must stay on this one to be matched.
             undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             for module in self._model.modules():
                 if isinstance(module, SEQUENCE_LAYERS):
                     undo.enter_context(module.register_forward_pre_hook(self._check_sequence))
             undo.enter_context(OpDispatchMode(self._handle))
-            self._undo = undo.pop_all()
-        return self
+            yield
+            with self._inspecting():
+                self._check_state()
 
-    def __exit__(self, *exception: object) -> None:
-        with self._undo, self._inspecting():
-            self._check_state()
-
-    def observe_loss(self, loss: Tensor) -> None:
+    def observe_loss(self, loss: Tensor) -> bool:
         """Take the loss for the harm if it is not finite, or else a buffer that has become non-finite."""
         with self._inspecting():
             source = None if self._failed else self._tracker.blame(loss)
@@ -87,11 +89,12 @@ class Trace:
             self._report("forward", "the loss", loss, source)
             if self._is_looking:
                 self._check_buffers()
+        return self._found is None
 
-    def observe_error(self, error: Exception) -> None:
+    def observe_error(self, error: Exception) -> bool:
         """Take an error for the harm, if it was raised over a non-finite or invalid value."""
         if not self._is_looking:
-            return
+            return self._found is not None
         with self._inspecting():
             argument = invalid_argument(error)
             tensors = checked_tensors(error) if argument is None else []
@@ -102,23 +105,15 @@ class Trace:
                     self._report("forward", what, tensor, source)
             if argument and self._found is None:
                 self._found = self._describe_invalid(argument, self._tracker.sites.of_error(argument.op, error))
-
-    def explain(self, optimizers: Iterable[Optimizer]) -> Diagnosis | None:
-        """Return what the pass showed; None if it was healthy, or harmed only by another rank's values.
-
-        If nothing was harmed, the optimizers' update is tried on copies, with the gradients now in place.
-        """
-        if self._found:
-            return replace(self._found, batch_size=None if self.is_refuted else self._tracker.axes.size or None)
-        if self._failed:
-            return None
-        with self._contained():
-            return try_update(self._parameters, list(optimizers))
-        return None
-
-    @property
-    def has_fault(self) -> bool:
         return self._found is not None
+
+    def conclude(self) -> None:
+        if self._found:
+            size = None if self.is_refuted else self._tracker.axes.size or None
+            self.diagnosis = replace(self._found, batch_size=size)
+        elif not self._failed:
+            with self._contained():
+                self.diagnosis = try_update(self._parameters, self._optimizers)
 
     @property
     def is_refuted(self) -> bool:
@@ -133,6 +128,8 @@ class Trace:
     def _contained(self) -> Iterator[None]:
         try:
             yield
+        except (ReplayRefused, OutOfStep):
+            raise
         except failures():
             self._failed = True
             logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
@@ -140,11 +137,15 @@ class Trace:
     @contextmanager
     def _inspecting(self) -> Iterator[None]:
         """Keep the trace's own operations, outside `_handle`, from being traced."""
-        with self._contained(), unobserved(), torch.no_grad():
-            yield
+        self._is_inspecting = True
+        try:
+            with self._contained(), torch.no_grad():
+                yield
+        finally:
+            self._is_inspecting = False
 
-    def _read_inputs(self) -> None:
-        batch = parse_batch(self._batch)
+    def _read_inputs(self, inputs: Any) -> None:
+        batch = parse_batch(inputs)
         layout, alternative, is_close = self._guess
         axes = SampleAxes(layout.size, alternative.size if alternative and is_close else None)
         self._tracker = Tracker(self._model, axes)
@@ -160,6 +161,8 @@ class Trace:
         self._finite_buffers = {name for name, buffer in self._model.named_buffers() if is_finite(buffer)}
 
     def _handle(self, call: Call) -> Any:
+        if self._is_inspecting:
+            return call.run()
         check_arguments(call)
         copies = {}
         if self._is_looking:

@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 from surefoot._diagnosis.hint_rules import magnitude
 from surefoot._diagnosis.hints import dtype_limit, harm_clause, number
 from surefoot._failures import failures
+from surefoot._patching import own_calls
 from surefoot._records import Diagnosis, Hint, TensorSummary
 from surefoot._records.diagnosis import Cause
+from surefoot._replay.draws import drawing_from
 from surefoot._state.optimizer import state_tensors, updated_parameters
 from surefoot._state.rng import RNGState
 from surefoot._tensors.layouts import dtype_name, local
@@ -82,15 +84,13 @@ def update_stays_finite(optimizer: Optimizer) -> bool:
 
 
 def _updated(optimizer: Optimizer) -> Optimizer | None:
-    rng_state = RNGState.capture()
     try:
-        clone = _copy_optimizer(optimizer, {})
-        clone.step()
+        with own_calls, drawing_from(RNGState.capture()):
+            clone = _copy_optimizer(optimizer, {})
+            clone.step()
     except failures() as error:
         logger.info("The update of %s cannot be tried on copies: %r", type(optimizer).__name__, error)
         return None
-    finally:
-        rng_state.restore()
     return clone
 
 

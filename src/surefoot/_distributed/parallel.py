@@ -2,19 +2,20 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from surefoot._compat.comm_hooks import CommHooks
 from surefoot._compat.data_parallel import FSDP2, DDPState, pipeline_stage_modules
 from surefoot._compat.deepspeed import ZeRO, is_engine, unsupported_part
 from surefoot._compat.fsdp1 import FSDP1
-from surefoot._compat.sharding import Sharding
+from surefoot._compat.sharding import Sharding, TensorParallel, is_sharded
+from surefoot._distributed.ranks import Ranks
 
-SUPPORTED = "one device, DDP, FSDP1, FSDP2 and DeepSpeed's ZeRO 1, 2 and 3"
+SUPPORTED = "one device, DDP, FSDP1, FSDP2, tensor parallelism and DeepSpeed's ZeRO 1, 2 and 3"
 
 # By the module that a class comes from, so that none of these has to be imported.
 _UNSUPPORTED = {
@@ -61,7 +62,7 @@ class DataParallel:
 
     @property
     def is_used(self) -> bool:
-        return bool(self._wrappers) or self.sharding.hides_gradients
+        return bool(self._wrappers) or self.sharding.hides_gradients or self.sharded
 
     @property
     def joined(self) -> bool:
@@ -82,15 +83,24 @@ class DataParallel:
     @contextmanager
     def isolated(self) -> Iterator[None]:
         """Keep DDP from communicating, so that a replay shows each rank's own values and waits for no other."""
-        before = [(w.require_backward_grad_sync, w.require_forward_param_sync) for w in self._wrappers]
-        for wrapper in self._wrappers:
-            wrapper.require_backward_grad_sync = wrapper.require_forward_param_sync = False
-        try:
-            with self.sharding.isolated():
-                yield
-        finally:
-            for wrapper, flags in zip(self._wrappers, before, strict=True):
-                wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = flags
+        with ExitStack() as undo:
+            for state in self._states:
+                undo.callback(state.bypass())
+            undo.enter_context(self.sharding.isolated())
+            yield
+
+
+class ParallelModel:
+    """A model, how it is spread over the ranks, and those ranks."""
+
+    def __init__(self, model: nn.Module, given_model: Any, parallel: DataParallel, ranks: Ranks) -> None:
+        self.model, self.parallel, self.ranks = model, parallel, ranks
+        #: The model as it was passed, which is what a loss function expects.
+        self.given_model = given_model
+
+    def trained(self, leaves: list[Tensor]) -> list[Tensor]:
+        """Return those of a graph's leaves that an update would change."""
+        return leaves
 
 
 def _sharding_of(model: nn.Module) -> Sharding:
@@ -100,4 +110,4 @@ def _sharding_of(model: nn.Module) -> Sharding:
     for name, kind in (("FSDPModule", FSDP2), ("FullyShardedDataParallel", FSDP1)):
         if modules := [module for module in model.modules() if isinstance(module, getattr(fsdp, name, ()))]:
             return kind(modules)
-    return Sharding()
+    return TensorParallel() if any(is_sharded(p) for _, p in nn.Module.named_parameters(model)) else Sharding()

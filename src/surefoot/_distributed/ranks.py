@@ -1,13 +1,14 @@
 """The two collectives that keep ranks in agreement. In a single process they cost nothing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from surefoot._compat.attributes import sequence_number
+from surefoot._compat.attributes import sequence_number, timeout_of
 from surefoot._tensors.scan import DeferredScalar, read, stack, unstack
 
 T = TypeVar("T")
@@ -42,6 +43,11 @@ class Ranks:
         except ValueError:
             return False
 
+    @property
+    def timeout(self) -> float:
+        """The seconds for which a rank waits for the others."""
+        return timeout_of(self.group or dist.group.WORLD, self._device) if self.size > 1 else math.inf
+
     def collectives_on(self, group: Any) -> int | None:
         """Return a number that grows with each collective on a group, or None if its backend has none."""
         return sequence_number(group, self._device)
@@ -55,7 +61,7 @@ class Ranks:
         finally:
             self.size, self.members = before
 
-    def mean(self, slots: Mapping[str, DeferredScalar] | Sequence[DeferredScalar]) -> Any:
+    def mean(self, slots: dict[str, DeferredScalar] | Sequence[DeferredScalar]) -> Any:
         """Return the mean of each slot over the ranks, with one collective and one sync. See `scan.read`.
 
         Every rank must pass the same names, and vectors of the same lengths. A sum carries NaN and infinity to
@@ -63,7 +69,7 @@ class Ranks:
         """
         if self.size == 1:
             return read(slots)
-        if isinstance(slots, Mapping):
+        if isinstance(slots, dict):
             names = sorted(slots)
             return dict(zip(names, self.mean([slots[name] for name in names]), strict=True))
         stacked = stack(slots, self._device)

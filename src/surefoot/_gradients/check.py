@@ -25,7 +25,7 @@ from surefoot._gradients.replica import Problem, Replica, replicate
 from surefoot._gradients.report import Culprit, GradientReport, TensorCheck, Verdict, render
 from surefoot._gradients.search import TensorResult, check_direction, check_entries
 from surefoot._gradients.tensor_checks import check_tensors
-from surefoot._state.sandbox import eager_stance
+from surefoot._replay.sandbox import eager_stance
 from surefoot._tensors.layouts import dtype_name
 from surefoot._tensors.losses import LossFunction, require_loss_fn
 

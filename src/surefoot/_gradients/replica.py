@@ -12,8 +12,8 @@ from torch import nn
 from surefoot._compat.backward import copy_gradient_hooks, leaf_gradients
 from surefoot._compat.module_state import ModuleState, stop_power_iteration
 from surefoot._gradients.targets import Direction, Target
+from surefoot._replay.sandbox import gradients_enabled
 from surefoot._state.rng import RNGState
-from surefoot._state.sandbox import gradients_enabled
 from surefoot._tensors.losses import LossFunction
 from surefoot._tensors.trees import children, copy_batch, copy_leaf, rebuild
 from surefoot._tensors.upcast import UpcastMode, upcast_dtype
@@ -47,6 +47,7 @@ def replicate(problem: Problem, upcast: torch.dtype | None) -> Iterator["Replica
     with ExitStack() as stack:
         # Even where only the loss is wanted: it may differentiate, and modules have other code for no_grad.
         stack.enter_context(gradients_enabled())
+        stack.callback(RNGState.capture().restore)
         replica = Replica(problem, upcast)
         stack.callback(replica.rewind)
         for state in replica.states:

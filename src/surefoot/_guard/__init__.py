@@ -1,4 +1,4 @@
-"""The guard. Adapters report events to the controller, monitors return findings, and one pure policy decides."""
+"""The guard. Adapters and hooks report events, checks return findings, and one pure policy decides."""
 
 from surefoot._guard.controller import StepController
 from surefoot._guard.guard import Guard, attach, check_options

@@ -1,23 +1,22 @@
 """Responds to a finding: has it explained, asks the policy, carries out the decision, and records an incident."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from surefoot._causes import Investigator
-from surefoot._detect import Event
+from surefoot._checks import When, evaluation
 from surefoot._errors import TrainingDiverged
-from surefoot._guard.diagnoser import Diagnoser, logged_failure, micro_batch_of
+from surefoot._guard.diagnoser import Diagnoser, micro_batch_of
 from surefoot._guard.lost_run import PATIENCE_MINUTES, LostRun
-from surefoot._guard.policy import MAX_WAITING_STEPS, Decision, Possible, SkipCounter, decide
+from surefoot._guard.policy import MAX_WAITING_STEPS, Decision, Facts, SkipCounter, decide, with_plan, would_wait
 from surefoot._guard.state import GuardState
 from surefoot._incidents import Incident, StepCapture
-from surefoot._monitors import evaluation
 from surefoot._options import Options
-from surefoot._recording import Recording, is_handled
-from surefoot._recovery import RollbackPlan, RollbackReason
+from surefoot._recording import Recording, is_handled, recorder
+from surefoot._records import Rollback
+from surefoot._replay import RecordedStep
 from surefoot._state.components import TrainingComponents
 from surefoot._step import Finding, MicroBatch, Phase, StepState
 
@@ -35,8 +34,8 @@ class ActionRunner:
 
     def __init__(self, components: TrainingComponents, options: Options, state: GuardState) -> None:
         self._components, self._options, self._state = components, options, state
-        self.diagnoser = Diagnoser(components, options)
-        self.investigator = Investigator(components, self.diagnoser)
+        self.diagnoser = Diagnoser(components, options, state.replayer)
+        self._checks = state.checks
         #: Set where the run must not end its script.
         self.lost_run: LostRun | None = None
         self._is_waiting = False
@@ -53,7 +52,7 @@ class ActionRunner:
     def close(self) -> None:
         self._last_good = None
         self.diagnoser.rows.close()
-        self.investigator.close()
+        self._checks.histories.clear()
         if self._state.recovery:
             self._state.recovery.close()
 
@@ -64,9 +63,9 @@ class ActionRunner:
             state.unseen = None
             self.count_update(StepState(metrics.step, Phase.IDLE, metrics=metrics))
         if state.recovery and not (state.skips.in_a_row or state.stop or state.spike_has_just_landed):
-            if state.next_step == 0:
+            if state.counts["steps"] == 0:
                 self._components.find_schedulers()
-            state.recovery.snapshot_if_due(state.next_step, state.state_dict)
+            state.recovery.snapshot_if_due(state.counts["steps"], state.state_dict)
 
     def count_update(self, step: StepState) -> None:
         """Take in a step whose update has landed, and respond if the loss has spiked or diverged."""
@@ -81,53 +80,50 @@ class ActionRunner:
         state.log.history.append(metrics)
         if metrics.loss is None or self._options.on_divergence == "ignore":
             return
-        event = state.detector.update(metrics.step, metrics.loss, metrics.grad_norm)
-        finding = _finding_of(event) if event else None
-        if finding is None or finding.kind == "spike":
-            finding = self.investigator.failed_start() or (None if state.spike_has_just_landed else finding)
-        if finding and finding.kind == "divergence":
-            finding = self.investigator.investigate(step, finding, update_lands=True)
-            if not finding.harmful:
-                state.detector.accept_rise(metrics.loss)
-        if finding:
+        history = self._checks.history_of(state.followed() if state.followed else None)
+        history.event = state.detector.update(metrics.step, metrics.loss, metrics.grad_norm)
+        for finding in self._checks.run(When.STEP_END, step, history):
+            if finding.kind == "divergence":
+                finding = self._checks.investigate(step, finding, history, update_lands=True)
+                if not finding.harmful:
+                    state.detector.accept_rise(metrics.loss)
+            elif finding.cleared_by is None and state.spike_has_just_landed:
+                continue
             self.carry_out(step, *self.consider(step, finding))
 
     def consider(self, step: StepState, finding: Finding) -> tuple[Finding, Decision]:
         """Explain a finding and decide on it. The run is left unchanged."""
-        state, skips = self._state, self._state.skips
-
-        def plan_rollback(reason: RollbackReason, onset: int) -> RollbackPlan:
-            assert state.recovery
-            return state.recovery.plan(step.number, onset, reason, state.log.history, finding.root_cause)
-
-        can_stop = self.lost_run is None
+        state, skips, options = self._state, self._state.skips, self._options
+        history, is_routine = self._checks.history_of(step.optimizer), False
         if finding.kind == "fault":
             skips = skips.with_fault(step.number)
-            if (
-                self.lost_run
-                and self.lost_run.was_reported
-                and (finding.damaged or skips.is_past_limits(self._options))
-            ):
+            if self.lost_run and self.lost_run.was_reported and (finding.damaged or skips.is_past_limits(options)):
                 reason = f"No update has been made for {PATIENCE_MINUTES} minutes."
                 return finding, Decision("stop", reason) if self.lost_run.is_overdue() else Decision("skip", lost=True)
             # While bad data is waited out the weights do not change, so few of those steps are worth a replay.
-            is_routine = skips.in_a_row % _WAITING_STEPS_PER_REPLAY and skips.in_a_row <= MAX_WAITING_STEPS
-            if self._is_waiting and state.skips.in_a_row and is_routine and not (finding.damaged or finding.applied):
-                possible = Possible(plan_rollback, lambda: True, can_stop)
-                return finding, decide(finding, step.number, skips, self._options, possible)
-            finding = self.diagnoser.explain_fault(step, finding, in_a_row=skips.in_a_row)
-            finding = self.investigator.investigate(step, finding, update_lands=False)
+            is_waiting = self._is_waiting and state.skips.in_a_row and not (finding.damaged or finding.applied)
+            is_routine = bool(is_waiting and skips.in_a_row % _WAITING_STEPS_PER_REPLAY)
+            if not (is_routine and skips.in_a_row <= MAX_WAITING_STEPS):
+                finding = self.diagnoser.explain_fault(step, finding, in_a_row=skips.in_a_row)
+                finding = self._checks.investigate(step, finding, history, update_lands=False)
         elif finding.kind == "warning" and finding.diagnosis:
             finding = self.diagnoser.explain_fault(step, finding, in_a_row=1)
-        elif finding.kind == "spike" and finding.harmful and step.optimizer:
-            monitor, lands = state.spikes_of(step.optimizer), self._options.on_spike == "warn" or finding.clipped
-            finding = self.diagnoser.explain_spike(step, finding, monitor.usual_norm(), update_lands=lands)
-            if not lands and monitor.accepts(self.diagnoser.rows_behind(step, finding)):
+        elif finding.kind == "spike" and finding.harmful:
+            lands = options.on_spike == "warn" or finding.clipped
+            finding = self.diagnoser.explain_spike(step, finding, history.spikes.usual_norm(), update_lands=lands)
+            if not lands and history.spikes.accepts(self.diagnoser.rows_behind(step, finding)):
                 return replace(finding, diagnosis=None), Decision("warn", _PART_OF_THE_DATA)
-            finding = self.investigator.investigate(step, finding, update_lands=lands)
+            finding = self._checks.investigate(step, finding, history, update_lands=lands)
 
-        possible = Possible(plan_rollback, lambda: self._can_wait_for_good_data(step, finding), can_stop)
-        return finding, decide(finding, step.number, skips, self._options, possible)
+        weights_work = would_wait(finding, skips, options) and (is_routine or self._can_wait(step, finding))
+        facts = Facts(weights_work, can_stop=self.lost_run is None)
+        decision = decide(finding, step.number, skips, options, facts)
+        if decision.goes_back_for and state.recovery:
+            (why, onset), cause = decision.goes_back_for, finding.root_cause
+            helps = self._checks.rollback_for(cause) if cause else Rollback.HELPS
+            plan = state.recovery.plan(step.number, onset, why, state.log.history, cause, helps)
+            decision = with_plan(decision, plan, finding, facts)
+        return finding, decision
 
     def is_new_warning(self, finding: Finding) -> bool:
         """Return whether a bad value that does no harm is the first from its place."""
@@ -142,7 +138,7 @@ class ActionRunner:
             self._harmless[key] = False
         return key in self._harmless
 
-    def _can_wait_for_good_data(self, step: StepState, finding: Finding) -> bool:
+    def _can_wait(self, step: StepState, finding: Finding) -> bool:
         # A loop that is watched by index goes over the same data again and again, as PPO does over a rollout.
         batch = micro_batch_of(step, finding).batch
         if not (self.lost_run or (batch and not batch.holds_data and self._options.default_limits)):
@@ -153,7 +149,7 @@ class ActionRunner:
         if self._last_good and self._last_good.nbytes() > larger_than:
             self._last_good.forget_inputs()
 
-    def _last_good_replay(self) -> Recording | None:
+    def _last_good_replay(self) -> RecordedStep | None:
         return next(iter(self._last_good.replays()), None) if self._last_good else None
 
     def can_rewind_rng(self, step: StepState, finding: Finding) -> bool:
@@ -165,19 +161,20 @@ class ActionRunner:
         if not self._warned_of_evaluation and (harm := evaluation.nan_in(output)):
             self.warn_of_evaluation(harm, evaluation.as_recording(module, args, kwargs))
 
-    def warn_of_evaluation(self, harm: str, replay: Recording) -> None:
+    def warn_of_evaluation(self, harm: str, replay: RecordedStep) -> None:
         """Warn once of a NaN under evaluation. No other rank is needed."""
         if self._warned_of_evaluation:
             return
         self._warned_of_evaluation = True
-        components, number = self._components, self._state.next_step
-        diagnosis = self.diagnoser.explain_evaluation(replay)
+        components, number = self._components, self._state.counts["steps"]
+        with recorder.paused():
+            diagnosis = self.diagnoser.explain_evaluation(replay)
         incident = Incident(
             step=number,
             kind="warning",
             action="warn",
-            message=f"In an evaluation before step {number}, {harm}. Metrics that include this batch are NaN, and "
-            "cannot pick the best checkpoint. This is said only once.",
+            message=f"In an evaluation before step {components.shown(number)}, {harm}. Metrics that include this "
+            "batch are NaN, and cannot pick the best checkpoint. This is said only once.",
             ranks=[components.ranks.rank],
             diagnosis=diagnosis,
         )
@@ -187,39 +184,43 @@ class ActionRunner:
     def warn_of_held_scheduler(self, name: str) -> None:
         """Say once why a scheduler was not given its metric. No other rank is needed."""
         if not self._held_scheduler:
-            self._held_scheduler, number = True, self._state.next_step
+            self._held_scheduler, number = True, self._state.counts["steps"]
             message = (
-                f"Before step {number}, {name} was held: its metric is not finite, since it includes the loss of a "
-                "skipped step. It would have lowered the learning rate again and again. Leave such losses out of the "
-                "metric, which cannot pick the best checkpoint either. This is said only once."
+                f"Before step {self._components.shown(number)}, {name} was held: its metric is not finite, since it "
+                "includes the loss of a skipped step. It would have lowered the learning rate again and again. Leave "
+                "such losses out of the metric, which cannot pick the best checkpoint either. This is said only once."
             )
             ranks = [self._components.ranks.rank]
             self._state.log.record(Incident(step=number, kind="warning", action="warn", message=message, ranks=ranks))
 
-    def explain_error(self, step: StepState, error: Exception, recordings: list[Recording], *, may_go_on: bool) -> None:
+    def explain_error(
+        self, step: StepState, error: Exception, recordings: Sequence[RecordedStep], *, may_go_on: bool
+    ) -> None:
         """Attach a diagnosis to an error that a bad value has caused, and record it. No other rank is needed."""
         if isinstance(error, TrainingDiverged) or hasattr(error, "surefoot_incident") or self._state.log.is_lost:
             return
         goes_on = self._options.on_fault != "stop" and is_handled(error)
         may_go_on |= goes_on
         last = step.micro_batches[-1] if step.batch else MicroBatch()
-        candidates = (last.replays()[:1] if last.loss_fn else []) + recordings
+        candidates = [*(last.replays()[:1] if last.loss_fn else ()), *recordings]
         recording, diagnosis = self.diagnoser.explain_error(candidates, update_lands=may_go_on)
         if recording is None or diagnosis is None:
             return
-        components, number = self._components, self._state.next_step
-        failed = StepState(number, Phase.IDLE, micro_batches=[MicroBatch(error=error, recordings={"error": recording})])
+        components, number = self._components, self._state.counts["steps"]
+        raising = MicroBatch(last.batch, last.loss_fn, error=error)
+        raising.recordings = {"error": recording} if isinstance(recording, Recording) else {}
+        failed = StepState(number, Phase.IDLE, micro_batches=[raising])
         finding = Finding(kind="fault", harm=str(error), diagnosis=diagnosis, value="error")
-        finding = self.investigator.investigate_error(failed, finding, update_lands=may_go_on)
+        finding = self._checks.investigate_alone(failed, finding, update_lands=may_go_on)
         incident = Incident(
             step=number,
             kind="fault",
             action="warn" if goes_on else "stop",
-            message=f"Step {number} raised {type(error).__name__}, and it holds a bad value.",
+            message=f"Step {components.shown(number)} raised {type(error).__name__}, and it holds a bad value.",
             ranks=[components.ranks.rank],
             diagnosis=finding.diagnosis,
             root_cause=finding.root_cause,
-            layers=self.investigator.layer_history(),
+            layers=self._checks.layer_history(),
         )
         capture = StepCapture(recording.inputs, recording.rng_state, components.model, components.optimizers)
         self._state.log.record(incident, capture)
@@ -248,15 +249,17 @@ class ActionRunner:
             assert state.recovery
             sentences.append(state.recovery.roll_back(plan))
             state.skips, self._last_good = SkipCounter(), None
-            self.investigator.forget_normal_levels()
+            self._checks.forget_normal_levels()
         restored = plan.snapshot_step if plan else None
         if restored is None:
             sentences.append(_outcome(step, finding, decision))
         sentences.append(_LOST * decision.lost)
         harm = finding.harm
+        if finding.cleared_by is not None:
+            harm += f", but nothing is wrong (replays: {finding.cleared_by})"
         if self._components.ranks.size > 1 and finding.ranks:
             harm = f"on {_name_ranks(finding.ranks)}, {harm}"
-        headline = f"{_HEADLINES.get(decision.action, 'Step {}').format(step.number)}: {harm}."
+        headline = f"{_HEADLINES.get(decision.action, 'Step {}').format(self._components.shown(step.number))}: {harm}."
         incident = Incident(
             step=step.number,
             kind=finding.kind,
@@ -265,11 +268,12 @@ class ActionRunner:
             ranks=list(finding.ranks),
             diagnosis=finding.diagnosis,
             root_cause=finding.root_cause,
-            layers=self.investigator.layer_history() if finding.harmful else None,
+            layers=self._checks.layer_history() if finding.harmful else None,
             onset=plan.onset if plan else finding.onset,
             restored_step=restored,
         )
-        capture = self._capture(step, finding) if restored is None and finding.diagnosis else None
+        is_captured = restored is None and finding.diagnosis
+        capture = state.replayer.contained(self._capture, step, finding) if is_captured else None
         state.log.record(incident, capture, is_news=decision.lost or decision.reason == _PART_OF_THE_DATA)
         if decision.action == "stop":
             state.stop = TrainingDiverged(str(incident), incident)
@@ -277,20 +281,11 @@ class ActionRunner:
 
     def _capture(self, step: StepState, finding: Finding) -> StepCapture | None:
         components, micro_batch = self._components, micro_batch_of(step, finding)
-        with logged_failure():
-            if (batch := micro_batch.batch) and batch.holds_data and batch.is_recoverable():
-                return StepCapture(batch.recover(), batch.rng_state, components.model, components.optimizers)
-            for recording in micro_batch.replays(finding.value):
-                return StepCapture(recording.inputs, recording.rng_state, components.model, components.optimizers)
+        if (batch := micro_batch.batch) and batch.holds_data and batch.is_recoverable():
+            return StepCapture(batch.recover(), batch.rng_state, components.model, components.optimizers)
+        for recording in micro_batch.replays(finding.value):
+            return StepCapture(recording.inputs, recording.rng_state, components.model, components.optimizers)
         return None
-
-
-def _finding_of(event: Event) -> Finding:
-    if event.kind == "divergence":
-        harm = f"the loss has diverged since step {event.onset}, from {event.baseline:.4g} to {event.loss:.4g}"
-        return Finding(kind="divergence", harm=harm, onset=event.onset)
-    harm = f"the loss spiked to {event.loss:.4g} from {event.baseline:.4g}"
-    return Finding(kind="spike", harm=harm, harmful=False, onset=event.onset)
 
 
 def _outcome(step: StepState, finding: Finding, decision: Decision) -> str:

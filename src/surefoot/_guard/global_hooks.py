@@ -21,6 +21,7 @@ from surefoot._compat.compiler import around_eagerly, eagerly
 from surefoot._guard.controller import StepController
 from surefoot._patching import Installer, PatchGroup, around, own_calls, wrap
 from surefoot._recording import recorder
+from surefoot._step import REJECTED
 
 
 class Listener(Protocol):
@@ -58,7 +59,11 @@ def listener_of(optimizer: object) -> Listener | None:
 def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
     if own_calls.depth or in_backward_pass():
         return backward(tensors, grad_tensors, *args, **kwargs)
-    with recorder.paused(), ExitStack() as stack:
+    with (thread := recorder.paused()):
+        if thread.runs_other_model:
+            _thread.scaled = ()
+            backward(tensors, grad_tensors, *args, **kwargs)
+            return thread.backward_ended(is_ours=False)
         root = tensors[0] if isinstance(tensors, (list, tuple)) and len(tensors) == 1 else tensors
         root = root if isinstance(root, Tensor) else None
         scaled, _thread.scaled = _thread.scaled, ()
@@ -66,21 +71,23 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
         if scaled:
             parts = [part for part, result in scaled if result is root] or [part for part, _ in scaled]
             loss = parts[0] if len(parts) == 1 else torch.stack([part.detach().float().sum() for part in parts]).sum()
-        controllers = [
-            each.controller for each in PATCHES.listeners() if each.controller.thread == threading.get_ident()
-        ]
-        passes = [(each, each.backward_started(root, is_scaled=bool(scaled))) for each in controllers]
-        for _, measured in passes:
-            stack.callback(measured.close)
+        running, is_ours = [], False
         try:
+            for listener in PATCHES.listeners():
+                if started := listener.controller.passes.backward_starting(root, is_scaled=bool(scaled)):
+                    running.append((listener.controller, started))
             backward(tensors, grad_tensors, *args, **kwargs)
-            for controller, measured in passes:
-                controller.backward_ended(measured, loss)
+            for controller, started in running:
+                is_ours |= controller.passes.backward_ended(started, loss)
         except BaseException as error:
-            for controller, _ in passes:
-                controller.raised(error, recorder.capture(loss))
+            for controller, _ in running:
+                controller.errors.raised(error, recorder.capture(loss))
             raise
-        return recorder.paused().backward_ended()
+        finally:
+            for _, started in running:
+                if started.hook:
+                    started.hook.__exit__(None, None, None)
+        return thread.backward_ended(is_ours=is_ours)
 
 
 def _total_norm(
@@ -91,14 +98,15 @@ def _total_norm(
     except RuntimeError as error:
         # `error_if_nonfinite`, which is Fabric's default, must not end a run whose guard will skip the step.
         if "non-finite" not in str(error) or not any(
-            each.controller.clipping_failed(error, tensors) for each in PATCHES.listeners()
+            each.controller.errors.clipping_failed(error, tensors) for each in PATCHES.listeners()
         ):
             raise
         norm = total_norm(tensors, norm_type)
     if norm_type == 2 and isinstance(tensors, list) and not (own_calls.depth or torch.compiler.is_compiling()):
-        with recorder.paused():
-            for listener in PATCHES.listeners():
-                listener.controller.gradients_normed(tensors, norm)
+        for listener in PATCHES.listeners():
+            if (phases := listener.controller.phases).step.gradients is not None:
+                with recorder.paused():
+                    phases.pre_clip.take_norm(tensors, norm)
     return norm
 
 
@@ -127,8 +135,9 @@ def _scaler_update(update: Callable[..., None], scaler: GradScaler, *args: Any, 
     with recorder.paused():
         update(scaler, *args, **kwargs)
         for listener in PATCHES.listeners():
-            if listener.controller.components.scaler is scaler:
-                listener.controller.scaler_updated()
+            phases = listener.controller.phases
+            if phases.components.scaler is scaler and phases.step.phase is REJECTED:
+                phases.backup.restore_scaler()
 
 
 def _scheduler_step(step: Callable[..., None], scheduler: LRScheduler, *args: Any, **kwargs: Any) -> None:
@@ -148,7 +157,7 @@ def _in_subclasses(handler: Callable[..., Any]) -> Installer:
     def install(base: type, name: str) -> Callable[[], None]:
         kinds, undo = [base], ExitStack()
         for kind in kinds:
-            kinds += [subclass for subclass in kind.__subclasses__() if subclass not in kinds]
+            kinds += list(set(kind.__subclasses__()).difference(kinds))
             if name in vars(kind):
                 undo.callback(wrap(kind, name, eagerly(handler)))
         return undo.close

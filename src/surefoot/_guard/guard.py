@@ -154,9 +154,9 @@ class Guard:
     def observe(self, loss: Any = None, **metrics: Any) -> None:
         """Add the loss, and any named metrics, to what is checked before the next update. Does not sync."""
         if loss is not None:
-            self._controller.observed("loss", loss)
+            self._controller.passes.observed("loss", loss)
         for name, value in metrics.items():
-            self._controller.observed(name, value)
+            self._controller.passes.observed(name, value)
 
     def step(self, batch: T, loss_fn: Callable[[Any, T], Tensor], *, max_grad_norm: float | None = None) -> Tensor:
         """Run one whole step, with the guard's scaler and schedulers, and return its detached loss.
@@ -172,7 +172,6 @@ class Guard:
     def reset_detector(self) -> None:
         """Forget what a normal loss is. Call it on every rank when the data or the objective changes."""
         self._controller.state.forget_normal_levels()
-        self._controller.investigator.forget_normal_levels()
 
     def restore_latest(self) -> int | None:
         """Carry on a killed run from the newest snapshot in `snapshot_directory`, the guard's state included.
@@ -198,10 +197,10 @@ class Guard:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and not self._controller.closed:
-            self._controller.raised(error, recorder.capture(None), ends_run=True)
+            self._controller.errors.raised(error, recorder.capture(None), ends_run=True)
         self.close()
         if error is None:  # a stop cannot be raised from a loop that was left by `break`
-            self._controller.raise_if_stopped()
+            self._controller.state.raise_if_stopped()
 
     def __repr__(self) -> str:
         controller, counts = self._controller, self.counts

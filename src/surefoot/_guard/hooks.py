@@ -15,13 +15,14 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.hooks import RemovableHandle
 
 from surefoot._compat.attributes import run_last
+from surefoot._compat.compiler import eagerly
 from surefoot._compat.deepspeed import ZeRO
 from surefoot._guard import global_hooks
-from surefoot._guard.controller import StepController
-from surefoot._guard.withheld_errors import GUARDED
+from surefoot._guard.controller import StepController, Update
+from surefoot._guard.errors import GUARDED
 from surefoot._patching import wrap
 from surefoot._recording import recorder
-from surefoot._state.optimizer import inner_optimizers, parameters_of
+from surefoot._state.optimizer import gradients_of, inner_optimizers, parameters_of
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -47,12 +48,14 @@ class Hooks:
         self._followed: dict[int, tuple[int, bool]] = {}
         #: For each scheduler that is given a metric, how many steps had been skipped when it last was.
         self._skips_seen: dict[int, int] = {}
-        self._is_wrapping = self._is_paused = False
-        self._uncompiled = torch.compiler.disable(lambda function, *args: function(*args))
+        #: The updates that are running.
+        self._running: dict[ref[Optimizer], Update] = {}
+        self._uncompiled = eagerly(lambda function, *args: function(*args))
         for optimizer in controller.components.optimizers:
             self._add_optimizer(optimizer)
         if controller.options.record:
-            self._undo.callback(recorder.subscribe(controller).remove)
+            for listener in (controller.passes, controller.errors):
+                self._undo.callback(recorder.subscribe(listener).remove)
             recorder.forget(controller.components.parameters())
         self._undo.callback(global_hooks.add(self))
         for optimizer in controller.components.optimizers:
@@ -76,9 +79,9 @@ class Hooks:
             elif _needs_wrapping(optimizer):
                 self._undo.callback(self._wrap_step(each))
             else:
-                check = self._undo.enter_context(each.register_step_pre_hook(torch.compiler.disable(self._pre_hook)))
-                self._undo.enter_context(each.register_step_post_hook(torch.compiler.disable(self._post_hook)))
-                self._undo.callback(wrap(each, "step", functools.partial(self._hooked_step, check)))
+                check = self._undo.enter_context(each.register_step_pre_hook(eagerly(self._pre_hook)))
+                self._undo.enter_context(each.register_step_post_hook(eagerly(self._end)))
+                self._undo.callback(wrap(each, "step", functools.partial(self._hooked_step, ref(each), check)))
 
     def release(self) -> None:
         """Once no optimizer is left, undo the hooks, whose reference cycles would keep the model until a collection."""
@@ -87,7 +90,8 @@ class Hooks:
             recorder.clear()
 
     def close(self) -> None:
-        self._pause(False)
+        for outer in list(self._running):
+            self._abort(outer)
         if not self.controller.closed:  # by now a newer guard may have them
             GUARDED.difference_update(filter(None, (reference() for reference in self._outer)))
         self.controller.close()
@@ -96,58 +100,59 @@ class Hooks:
     def _wrap_step(self, optimizer: Optimizer) -> Callable[[], None]:
         return wrap(optimizer, "step", functools.partial(self._step, self._outer[ref(optimizer)]))
 
-    def _hooked_step(self, check: RemovableHandle, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _hooked_step(
+        self, outer: ref[Optimizer], check: RemovableHandle, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         if not torch.compiler.is_compiling():
             run_last(check)  # another hook may repair the gradients
-        return self._report(step, *args, **kwargs)  # no hook is called when a step raises
+        try:
+            return step(*args, **kwargs)
+        except BaseException:  # no hook is called when a step raises
+            self._abort(outer)
+            raise
 
     def _pre_hook(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        rest, kwargs = self._start(optimizer, args[1:], kwargs)
+        rest, kwargs = self._start(optimizer, args[1:], kwargs, False)
         return (args[0], *rest), kwargs
 
-    def _post_hook(self, optimizer: Optimizer, *_: object) -> None:
-        self._end(optimizer)
-
     def _step(self, outer: ref[Optimizer], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._is_wrapping or (optimizer := self._uncompiled(outer)) is None:  # a wrapper calls the one inside it
+        if (optimizer := self._uncompiled(self._not_running, outer)) is None:  # a wrapper calls the one inside it
             return step(*args, **kwargs)
-        result, self._is_wrapping = None, True
         try:
-            args, kwargs = self._uncompiled(self._start, optimizer, args, kwargs)
+            args, kwargs = self._uncompiled(self._start, optimizer, args, kwargs, True)
             result = step(*args, **kwargs)
         except _Rejected as rejected:
             (result,) = rejected.args
         except BaseException:
-            self._abort()
+            self._abort(outer)
             raise
-        finally:
-            self._is_wrapping = False
         self._uncompiled(self._end, optimizer)
         return result
 
-    def _start(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def _not_running(self, outer: ref[Optimizer]) -> Optimizer | None:
+        return None if outer in self._running else outer()
+
+    def _start(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], is_wrapped: bool
+    ) -> Arguments:
         """Check the update, or return arguments whose closure will."""
         closure = kwargs.get("closure", args[0] if args else None)
-        closure = closure if callable(closure) else None
-        has_gradients = closure is not None and any(p.grad is not None for p in parameters_of(optimizer))
-        moves_first = isinstance(optimizer, LBFGS) or (has_gradients and bool(inner_optimizers(optimizer)))
-        self._updates[ref(optimizer)] += 1
-        self._pause(True)
-        self._report(
-            self.controller.update_started, optimizer, has_closure=bool(closure), moves_weights_first=moves_first
-        )
-        if closure is None:
-            self._check(optimizer, None)
+        if not callable(closure):
+            if not self._begin(optimizer, moves_weights_first=isinstance(optimizer, LBFGS)) and is_wrapped:
+                raise _Rejected(None)
             return args, kwargs
+        is_sam = gradients_of(parameters_of(optimizer)) and inner_optimizers(optimizer)
+        self._begin(optimizer, has_closure=True, moves_weights_first=isinstance(optimizer, LBFGS) or bool(is_sam))
         last_good: list[Any] = []
 
         def checked_closure(*args: Any, **kwargs: Any) -> Any:
-            self._pause(False)
-            loss = closure(*args, **kwargs)
-            self._pause(True)
-            self.controller.closure_returned(loss)
-            if self._check(optimizer, loss):
+            with recorder.paused().resumed():
+                loss = closure(*args, **kwargs)
+            self.controller.passes.closure_returned(loss)
+            if self.controller.phases.check_update(optimizer):
                 last_good[:] = [loss]
+            elif is_wrapped:
+                raise _Rejected(loss)
             # The line search of LBFGS can crash on a NaN, before the guard has put things back.
             return last_good[0] if last_good else loss
 
@@ -155,52 +160,43 @@ class Hooks:
             return args, {**kwargs, "closure": checked_closure}
         return (checked_closure, *args[1:]), kwargs
 
-    def _check(self, optimizer: Optimizer, loss: Any) -> bool:
-        allowed = self._report(self.controller.check_update, optimizer)
-        if self._is_wrapping and not allowed:
-            raise _Rejected(loss)
-        return allowed
+    def _begin(self, optimizer: Optimizer, **how: bool) -> bool:
+        """Run the controller's update as far as the optimizer's own part, and return whether that may run."""
+        if (key := ref(optimizer)) in self._running:  # one that raised where no wrapper saw it
+            self._abort(key)
+        self._updates[key] += 1
+        is_allowed = next(update := self.controller.update(optimizer, **how))
+        self._running[key] = update
+        return is_allowed
 
-    def _end(self, optimizer: Optimizer) -> None:
-        self._report(self.controller.update_ended, optimizer)
-        self._pause(False)
+    def _end(self, optimizer: Optimizer, *_: object) -> None:
+        if update := self._running.pop(ref(optimizer), None):
+            next(update, None)
 
-    def _report(self, event: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            return event(*args, **kwargs)
-        except BaseException:
-            self._abort()
-            raise
-
-    def _abort(self) -> None:
-        self.controller.update_failed()
-        self._pause(False)
-
-    def _pause(self, paused: bool) -> None:
-        """Keep the optimizer's own calls out of the recording."""
-        if paused != self._is_paused:
-            self._is_paused = paused
-            recorder.paused().__enter__() if paused else recorder.paused().__exit__()
+    def _abort(self, outer: ref[Optimizer]) -> None:
+        if update := self._running.pop(outer, None):
+            update.close()
 
     def _hook_engine(self, zero: ZeRO) -> None:
         """DeepSpeed calls the optimizer once for each group, and not at all for an update that it drops."""
         controller, engine, optimizer = self.controller, zero.engine, zero.optimizer
 
         def update(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._updates[ref(optimizer)] += 1
-            self._report(controller.update_started, optimizer, has_closure=False, moves_weights_first=False)
-            result = self._report(step, *args, **kwargs)
-            self._report(controller.update_ended, optimizer)
+            self._begin(optimizer, checks_later=True)
+            try:
+                result = step(*args, **kwargs)
+            except BaseException:
+                self._abort(ref(optimizer))
+                raise
+            self._end(optimizer)
             return result
-
-        def check(is_dropped: bool) -> bool:
-            return controller.check_update(optimizer, overflow=is_dropped)
 
         def unrecorded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with recorder.paused():
                 return method(*args, **kwargs)
 
-        self._undo.callback(zero.around_update(update, check))
+        check = controller.phases.check_update
+        self._undo.callback(zero.around_update(update, lambda is_dropped: check(optimizer, overflow=is_dropped)))
         self._undo.callback(zero.around_loss_scaling(global_hooks.note_scaled_loss))
         for name in ("allreduce_gradients", "step"):
             self._undo.callback(wrap(engine, name, unrecorded))
@@ -213,16 +209,14 @@ class Hooks:
         controller.components.scaler = scaler
         updates, result = self._updates[ref(outer)], None
         # A scaler refuses an optimizer whose gradients are gone, as they are after a fault at an earlier one.
-        if not controller.skipped or any(p.grad is not None for p in parameters_of(optimizer)):
+        if not controller.skipped or gradients_of(parameters_of(optimizer)):
             with ExitStack() as stack, recorder.paused():
+                stack.callback(self._abort, ref(outer))
                 if _needs_wrapping(outer):  # Accelerate puts back the `step` that it first saw
                     stack.callback(self._wrap_step(optimizer))
-                result = self._report(step)
+                result = step()
         if self._updates[ref(outer)] == updates:
-            self._updates[ref(outer)] += 1
-            self._pause(True)
-            self._report(controller.update_started, outer, has_closure=False, moves_weights_first=False)
-            self._report(controller.check_update, outer, overflow=True)
+            self._begin(outer, overflow=True)
             self._end(outer)
         return result
 

@@ -4,14 +4,9 @@ The other ranks may be anywhere, so the guard must not communicate. Nor may such
 common, such as the step number and the history, since they may train together again.
 """
 
-from torch.optim import Optimizer
-
 from surefoot._errors import TrainingDiverged
-from surefoot._guard.backup import StepBackup
 from surefoot._guard.state import GuardState
 from surefoot._incidents import Incident
-from surefoot._monitors import locate
-from surefoot._monitors.finite import FiniteMonitor
 from surefoot._options import Options
 from surefoot._records import RootCause
 from surefoot._state.components import TrainingComponents
@@ -56,33 +51,24 @@ class LoneSteps:
             return True  # an update with no backward pass
         return bool(self._was_alone)
 
-    def check(
-        self, step: StepState, optimizer: Optimizer, finite: FiniteMonitor, backup: StepBackup, *, overflow: bool
-    ) -> Finding | None:
-        """Return the fault, with the step undone and reported, if the update must not go ahead."""
-        components, options = self._components, self._options
-        with components.ranks.alone():
-            slots = components.ranks.mean(finite.measure(step, optimizer, overflow))
-            stats = finite.judge(step, optimizer, slots, final=False)
-            finding = locate.before_update(components, step, optimizer, stats, options)
-            if not finding or finding.kind != "fault":
-                self._count_update()
-                return None
-            backup.restore_model()
-            stops = options.on_fault == "stop"
-            incident = Incident(
-                step=step.number,
-                kind="fault",
-                action="stop" if stops else "skip",
-                message=f"A step that rank {components.ranks.rank} took alone, before step {step.number}, was not "
-                f"applied: {finding.harm}.",
-                ranks=[components.ranks.rank],
-                diagnosis=finding.diagnosis,
-            )
-            self._state.log.record(incident)
+    def report(self, step: StepState, fault: Finding | None) -> None:
+        """Record a step that this rank has checked by itself, and has undone if it was a fault."""
+        if fault is None:
+            return self._count_update()
+        rank, stops = self._components.ranks.rank, self._options.on_fault == "stop"
+        incident = Incident(
+            step=step.number,
+            kind="fault",
+            action="stop" if stops else "skip",
+            message=f"A step that rank {rank} took alone, before step {self._components.shown(step.number)}, was not "
+            f"applied: {fault.harm}.",
+            ranks=[rank],
+            diagnosis=fault.diagnosis,
+        )
+        self._state.log.record(incident)
         if stops:
             self._state.stop = TrainingDiverged(str(incident), incident)
-        return finding
+        return None
 
     def _count_update(self) -> None:
         self._state.log.note_update(landed=True)
@@ -95,7 +81,7 @@ class LoneSteps:
             fix="Call the DDP wrapper and not its .module, and leave no_sync() before the last backward pass.",
         )
         message, ranks = "This rank trains its own copy of the model.", [self._components.ranks.rank]
-        step = self._state.next_step
+        step = self._state.counts["steps"]
         self._state.log.record(
             Incident(step=step, kind="warning", action="warn", message=message, ranks=ranks, root_cause=cause)
         )

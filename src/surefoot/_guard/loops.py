@@ -34,16 +34,16 @@ class Watch(Generic[T]):
         numbered = isinstance(self._iterable, enumerate)
         try:
             for item in self._iterable:
-                batch = controller.batch_started(item[1] if numbered else item)  # type: ignore[index]
+                batch = controller.batches.started(item[1] if numbered else item)  # type: ignore[index]
                 yield item
-                controller.batch_ended()
-                controller.raise_if_stopped()
-            controller.data_ended()
-            controller.raise_if_stopped()
+                controller.batches.ended()
+                controller.state.raise_if_stopped()
+            controller.batches.data_ended()
+            controller.state.raise_if_stopped()
         except BaseException:
             # A break or an exception in the body arrives here when the iterator is let go, which may be late.
             if controller.step.delimited and controller.step.batch in (batch, None):
-                controller.loop_left()
+                controller.batches.loop_left()
             raise
 
 
@@ -65,12 +65,12 @@ def guarded_step(
         for optimizer in optimizers:
             optimizer.zero_grad()
         loss = checked_loss(loss_fn(components.given_model, batch))
-        controller.observed("loss", loss)
+        controller.passes.observed("loss", loss)
         backward(loss, optimizers, scaler, unscale=max_grad_norm is not None)
         clip(optimizers, max_grad_norm)
         return loss
 
-    controller.batch_started(batch, loss_fn)
+    controller.batches.started(batch, loss_fn)
     try:
         loss = closure()
         first = [loss]  # LBFGS starts with the evaluation that has just been made
@@ -78,11 +78,11 @@ def guarded_step(
         if update(optimizers, scaler, closures, for_schedulers=bool(components.given_schedulers)):
             step_schedulers(components.given_schedulers)
     except BaseException as error:
-        controller.raised(error, recorder.capture(None), ends_run=True)
-        controller.loop_left()
+        controller.errors.raised(error, recorder.capture(None), ends_run=True)
+        controller.batches.loop_left()
         raise
-    controller.batch_ended()
-    controller.raise_if_stopped()
+    controller.batches.ended()
+    controller.state.raise_if_stopped()
     return loss.detach()
 
 

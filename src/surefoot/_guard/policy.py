@@ -1,6 +1,5 @@
-"""Decides what to do about a finding. It changes nothing, every rank decides alike, and nothing overrides it."""
+"""Decides what to do about a finding. These are pure functions, so every rank decides alike."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +16,8 @@ class Decision(NamedTuple):
     action: Action
     #: Why, as a sentence, where the options alone do not say.
     reason: str = ""
+    #: For a rollback, why, and the step at which that began.
+    goes_back_for: tuple[RollbackReason, int] | None = None
     #: The rollback to carry out. A stop may have one too, so that it leaves a good model.
     rollback: RollbackPlan | None = None
     #: Whether a fault is past the limits on skips, and is skipped because the weights are healthy.
@@ -25,11 +26,11 @@ class Decision(NamedTuple):
     lost: bool = False
 
 
-class Possible(NamedTuple):
-    """What can be done. These are functions because their answers cost time, and they change nothing."""
+class Facts(NamedTuple):
+    """What has been found out for a decision."""
 
-    plan_rollback: Callable[[RollbackReason, int], RollbackPlan]
-    can_wait_for_good_data: Callable[[], bool]
+    #: Whether the weights still work on the last good batch. It is looked into only where `would_wait`.
+    weights_work: bool = False
     #: False where one run must not end the script.
     can_stop: bool = True
 
@@ -49,15 +50,15 @@ class SkipCounter:
         return self.in_a_row > options.max_consecutive_skips or len(self.recent) / RECENT_STEPS > options.max_skip_share
 
 
-def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, possible: Possible) -> Decision:
-    """Choose the action for a finding at `step`. If it is a fault, `skips` already counts it."""
+def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, facts: Facts) -> Decision:
+    """Choose the action for a finding at `step`, which `skips` counts if it is a fault."""
     if finding.kind == "warning":
         return Decision("warn")
     if finding.kind == "spike":
         return Decision("record" if not finding.harmful else "warn" if finding.clipped else options.on_spike)
     if finding.kind == "divergence":
         if options.on_divergence == "rollback":
-            return _roll_back(possible.plan_rollback("divergence", finding.onset or 0))
+            return Decision("rollback", goes_back_for=("divergence", finding.onset or 0))
         return Decision("stop" if options.on_divergence == "stop" else "warn")
 
     if options.on_fault == "stop":
@@ -72,14 +73,22 @@ def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, po
             reason = f"That makes {len(skips.recent)} bad steps of the last {RECENT_STEPS} ({limit})."
         else:
             return Decision("warn" if finding.applied else "skip")
-        if skips.in_a_row <= MAX_WAITING_STEPS and not finding.applied and possible.can_wait_for_good_data():
+        if would_wait(finding, skips, options) and facts.weights_work:
             reason = "The weights still work on earlier batches, so the guard waits for good data."
             return Decision("skip", reason, waits=True)
-    decision = Decision("stop", reason)
     if options.on_fault == "rollback":
-        decision = _roll_back(possible.plan_rollback("damage" if finding.damaged else "skips", onset), reason)
-    return decision if decision.action != "stop" or possible.can_stop else decision._replace(action="skip", lost=True)
+        return Decision("rollback", reason, ("damage" if finding.damaged else "skips", onset))
+    return Decision("stop", reason) if facts.can_stop else Decision("skip", reason, lost=True)
 
 
-def _roll_back(plan: RollbackPlan, reason: str = "") -> Decision:
-    return Decision("rollback" if plan.can_continue else "stop", reason, plan)
+def would_wait(finding: Finding, skips: SkipCounter, options: Options) -> bool:
+    """Return whether a fault is waited out if the weights still work."""
+    is_skippable = finding.kind == "fault" and options.on_fault != "stop" and not (finding.damaged or finding.applied)
+    return is_skippable and skips.is_past_limits(options) and skips.in_a_row <= MAX_WAITING_STEPS
+
+
+def with_plan(decision: Decision, plan: RollbackPlan, finding: Finding, facts: Facts) -> Decision:
+    """Return a decision to roll back with its plan, after which training may have to end."""
+    is_lost = not (plan.can_continue or facts.can_stop) and finding.kind == "fault"
+    action: Action = "rollback" if plan.can_continue else "skip" if is_lost else "stop"
+    return decision._replace(action=action, rollback=plan, lost=is_lost)

@@ -3,18 +3,20 @@
 import math
 from dataclasses import asdict
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 from torch.optim import Optimizer
 
+from surefoot._checks import Checks
+from surefoot._checks.spike_window import SpikeWindow
 from surefoot._detect import Detector
 from surefoot._errors import TrainingDiverged
 from surefoot._guard.policy import SkipCounter
 from surefoot._incidents.log import IncidentLog
-from surefoot._monitors.spikes import SpikeMonitor
 from surefoot._options import Options
 from surefoot._records import StepMetrics
 from surefoot._recovery import LRBackoff, Recovery
+from surefoot._replay import Replayer
 from surefoot._state.components import TrainingComponents
 
 _VERSION, _READABLE_VERSIONS = 2, (1, 2)
@@ -31,31 +33,25 @@ class GuardState:
         self._components = components
         self.log = IncidentLog(options, components.ranks)
         self.log.note_frozen(components.model)
+        self.counts = self.log.counts
+        self.replayer = Replayer(components, is_enabled=options.replays > 0)
+        self.checks = Checks(components, options, self.replayer)
         self.skips = SkipCounter()
         self.replays_used = 0
         self.detector = Detector()
-        self._spikes: WeakKeyDictionary[Optimizer, SpikeMonitor] = WeakKeyDictionary()
         self.lr_backoff = LRBackoff(components, options.rewarm_steps)
         self.recovery = Recovery(components, options, self.detector, self.lr_backoff) if options.rolls_back else None
         self._last_used: dict[ref[Optimizer], int] = {}
-        self._followed: ref[Optimizer] | None = None
+        self.followed: ref[Optimizer] | None = None
         #: A stop that has been decided and not yet raised.
         self.stop: TrainingDiverged | None = None
         #: The step during which a loaded state was saved, which the detector has yet to see.
         self.unseen: StepMetrics | None = None
 
     @property
-    def next_step(self) -> int:
-        return self.log.counts["steps"]
-
-    @next_step.setter
-    def next_step(self, number: int) -> None:
-        self.log.counts["steps"] = number
-
-    @property
     def spike_has_just_landed(self) -> bool:
         for incident in reversed(self.log.incidents):
-            if incident.step < self.next_step - _STEPS_TO_SETTLE or incident.restored_step is not None:
+            if incident.step < self.counts["steps"] - _STEPS_TO_SETTLE or incident.restored_step is not None:
                 break
             if (incident.kind, incident.action) == ("spike", "warn"):
                 return True
@@ -64,7 +60,7 @@ class GuardState:
     @property
     def healthy(self) -> bool:
         latest = self.log.incidents[-1] if self.log.incidents else None
-        just_stopped = latest is not None and latest.action == "stop" and latest.step + 1 >= self.next_step
+        just_stopped = latest is not None and latest.action == "stop" and latest.step + 1 >= self.counts["steps"]
         return not (just_stopped or self.skips.in_a_row or self.detector.unsettled or self.spike_has_just_landed)
 
     def follows(self, optimizer: Optimizer) -> bool:
@@ -72,16 +68,15 @@ class GuardState:
 
         Each optimizer may have a loss of its own.
         """
-        self._last_used[ref(optimizer)] = now = self.next_step
+        if self._components.has_one_optimizer:
+            return True
+        self._last_used[ref(optimizer)] = now = self.counts["steps"]
         known = map(ref, self._components.optimizers)
         first = next(each for each in known if self._last_used.get(each, -math.inf) >= now - _IDLE_STEPS)
-        if self._followed not in (None, first):
+        if self.followed not in (None, first):
             self.detector.reset()
-        self._followed = first
+        self.followed = first
         return optimizer is first()
-
-    def spikes_of(self, optimizer: Optimizer) -> SpikeMonitor:
-        return self._spikes.get(optimizer) or self._spikes.setdefault(optimizer, SpikeMonitor())
 
     def raise_if_stopped(self) -> None:
         stop, self.stop = self.stop, None
@@ -90,9 +85,9 @@ class GuardState:
 
     def forget_normal_levels(self) -> None:
         self.detector.reset()
-        self._spikes.clear()
+        self._forget_history()
         if self.recovery:
-            self.recovery.reset_at = self.next_step
+            self.recovery.reset_at = self.counts["steps"]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -123,7 +118,12 @@ class GuardState:
         self.stop = None
         self.lr_backoff.load_state_dict(state["rate"])
         if self.recovery:
-            self.recovery.load_state_dict(state["recovery"], self.next_step)
-        self._spikes.clear()
+            self.recovery.load_state_dict(state["recovery"], self.counts["steps"])
+        self._forget_history()
         for metrics in self.log.history:  # so that a spike right after a resume is seen
-            self.spikes_of(self._components.optimizers[0]).judge(metrics, metrics.grad_norm)
+            self.checks.history_of(None).spikes.judge(metrics, metrics.grad_norm)
+
+    def _forget_history(self) -> None:
+        self.checks.forget_normal_levels()
+        for history in list(self.checks.histories.values()):
+            history.spikes = SpikeWindow()

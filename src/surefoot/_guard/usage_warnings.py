@@ -28,9 +28,6 @@ class UsageWarnings:
         if self._backward_passes == _PATIENCE_BACKWARD_PASSES:
             self.check_optimizers()
 
-    def note_step(self) -> None:
-        self.never_stepped.clear()  # of several, one may well wait for a later phase of the run
-
     def check_optimizers(self) -> None:
         if self._backward_passes and self.never_stepped:
             names = ", ".join(self.never_stepped)

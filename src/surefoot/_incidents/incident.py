@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from surefoot._errors import IncidentError
-from surefoot._records import Diagnosis, LayerHistory, RootCause, StepMetrics
+from surefoot._records import Diagnosis, Hint, LayerHistory, RootCause, StepMetrics
+from surefoot._records.root_cause import cause_line
 from surefoot._records.text import printable, short_path
 
 if TYPE_CHECKING:
@@ -88,13 +89,16 @@ class Incident:
         raise IncidentError(f"Cannot replay step {self.step}: {reason}.")
 
     def __str__(self) -> str:
-        details = [str(self.diagnosis)] if self.diagnosis else []
-        details = [text for text in details if text.lower() not in self.message.lower()]
-        if cause := self.root_cause:
-            if cause.fix.lower() in "".join(details).lower():  # it is the line's own fix, which reads best there
-                details.append(str(cause).partition("\nFix: ")[0])
-            else:
-                details.insert(0, str(cause))
+        found, cause = self.diagnosis or Diagnosis(), self.root_cause
+        # Without these, a diagnosis would only repeat the harm.
+        says_more = (
+            found.hint or found.filename or found.library or found.samples or (self.diagnosis and not found.harm)
+        )
+        details = [str(found)] if says_more else []
+        if cause and cause.fix.lower() == Hint.of(found.hint).fix.lower():  # the line's own fix reads best there
+            details.append(cause_line(cause))
+        elif cause:
+            details.insert(0, str(cause))
         if self.directory:
             details.append(f"Saved to {short_path(self.directory)}")
         return printable("\n".join([self.message, *(textwrap.indent(text, "  ") for text in details)]))

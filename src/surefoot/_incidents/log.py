@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -16,7 +16,7 @@ from surefoot._incidents.store import IncidentStore
 from surefoot._options import Options
 from surefoot._patching import ignore
 from surefoot._records import StepMetrics
-from surefoot._records.text import printable, row_counts, steps_counted_from
+from surefoot._records.text import printable, row_counts
 
 logger = logging.getLogger("surefoot")
 
@@ -60,8 +60,7 @@ class IncidentLog:
         self.incidents: list[Incident] = []
         self.counts = dict.fromkeys(("steps", "faults", "skips", "rollbacks", "divergences", "spikes"), 0)
         self.bad_samples = BadSamples()
-        #: What messages call step 0, so that they agree with a framework's own logs.
-        self.first_number = 0
+        self.first_step_number = 0
         self._repeats: dict[Hashable, _Repeats] = {}
         #: Whether an update has landed in this process. None until an optimizer has been asked for one.
         self.has_updated: bool | None = None
@@ -95,9 +94,6 @@ class IncidentLog:
         Unless it `is_news`, a repeat of an earlier incident is logged briefly or not at all.
         """
         incident.history = tuple(self.history)
-        incident.message = steps_counted_from(self.first_number, incident.message)
-        if cause := incident.root_cause:
-            incident.root_cause = replace(cause, evidence=steps_counted_from(self.first_number, cause.evidence))
         self.count(incident.kind, incident.action)
         rows: list[int] = []
         if incident.diagnosis and incident.kind != "warning":  # a warning spoils no step, and may be of other data
@@ -126,7 +122,7 @@ class IncidentLog:
         """Return all of an incident that tells something new, and less and less of its repeats."""
         if (key := repeat_key(incident)) is None:
             return str(incident)
-        repeats = self._repeats.setdefault(key, _Repeats(incident.step + self.first_number))
+        repeats = self._repeats.setdefault(key, _Repeats(incident.step + self.first_step_number))
         causes = {incident.root_cause.kind} if incident.root_cause else set()
         has_new_row = any(row not in repeats.rows for row in rows) and repeats.count < _REPEATS_LOGGED
         is_new = repeats.count == 0 or has_new_row or not causes <= repeats.causes
@@ -154,7 +150,7 @@ class IncidentLog:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts = dict(state["counts"])
+        self.counts.update(state["counts"])
         self.history = deque((StepMetrics(*metrics) for metrics in state["readings"]), maxlen=_HISTORY_STEPS)
         self.incidents[:] = map(from_json, state["incidents"])
         self.bad_samples.load_state_dict(state.get("bad_samples", {}))  # version 1 has none

@@ -11,11 +11,14 @@ import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from torch import nn, optim
 
-from surefoot._diagnosis import diagnose
+from surefoot._diagnosis import diagnose_recorded
 from surefoot._errors import IncidentError
 from surefoot._incidents.archive import read_archive
 from surefoot._incidents.folders import BATCH, OPTIMIZERS, SETUP, WEIGHTS
 from surefoot._records import Diagnosis
+from surefoot._replay import RecordedStep
+from surefoot._replay.objects import objects_kept
+from surefoot._replay.sandbox import assignments_undone, gradients_enabled
 from surefoot._state.checksums import checksums
 from surefoot._state.modules import (
     Models,
@@ -27,7 +30,6 @@ from surefoot._state.modules import (
     parameters_in,
 )
 from surefoot._state.rng import RNGState
-from surefoot._state.sandbox import assignments_undone, attributes_kept, gradients_enabled
 from surefoot._tensors.layouts import dtype_name
 from surefoot._tensors.trees import map_tensors
 
@@ -139,7 +141,7 @@ def replay(
     if batch is None:
         batch = read_archive(folder / BATCH, device)
 
-    with gradients_enabled(), assignments_undone(model), attributes_kept(*filter(None, [optimizer])):
+    with gradients_enabled(), assignments_undone(model), objects_kept(filter(None, [optimizer])):
         _set_modes(model, setup)
         if (folder / WEIGHTS).exists():
             _check_frozen(folder, model, setup.left_out)
@@ -151,8 +153,8 @@ def replay(
             _set_optimizer_state(folder, model, optimizer, stored)
         elif in_update:
             logger.warning("%s has no optimizer state, so the replay uses the optimizer as it is.", folder)
-        RNGState.from_tensors(setup.random).restore()
-        return diagnose(model, batch, lambda _, data: loss_fn(given, data), optimizer=optimizer)
+        recorded = RecordedStep(batch, lambda _, data: loss_fn(given, data), RNGState.from_tensors(setup.random))
+        return diagnose_recorded(model, recorded, optimizer)
 
 
 def _read(path: Path, device: torch.device, kind: type[T]) -> T:

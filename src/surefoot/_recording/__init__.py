@@ -3,7 +3,6 @@
 from surefoot._recording.handlers import is_handled
 from surefoot._recording.recorder import recorder
 from surefoot._recording.recording import Recording
-from surefoot._recording.side_effects import possible_side_effect
 from surefoot._recording.thread import Listener
 
-__all__ = ["Listener", "Recording", "is_handled", "possible_side_effect", "recorder"]
+__all__ = ["Listener", "Recording", "is_handled", "recorder"]

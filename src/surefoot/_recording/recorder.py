@@ -39,7 +39,7 @@ class Recorder:
         self._remove_patches: Callable[[], object] | None = None
         self._lock = threading.RLock()
 
-    def subscribe(self, listener: Listener) -> Subscription:
+    def subscribe(self, listener: Any) -> Subscription:
         """Start to record for a listener, which is held weakly."""
         if not INTERCEPTION:
             return Subscription(ignore)

@@ -1,6 +1,5 @@
 """A recorded step, in the form that `diagnose` takes."""
 
-import copy
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -18,57 +17,11 @@ from surefoot._recording.calls import LARGEST_OWN_DATA_SET, Call, Kind, Value, a
 from surefoot._recording.inputs import fit_to_batch, name_inputs, starting_values
 from surefoot._recording.replay import Replay
 from surefoot._records.text import short_path
+from surefoot._replay import RecordedStep
 from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan, is_finite, which_finite
 
 COMPILED = "compiled code is replayed eagerly"
-
-
-class Recording:
-    """A step that can be run again: restore `rng_state`, and call `loss_fn(model, inputs)`."""
-
-    _redraws = False
-
-    def __init__(self, inputs: Any, loss_fn: Callable[[nn.Module, Any], Tensor], rng_state: RNGState) -> None:
-        self.inputs, self.loss_fn, self.rng_state = inputs, loss_fn, rng_state
-
-    @property
-    def modules(self) -> list[nn.Module]:
-        """The outermost modules that `loss_fn` is known to call, in or outside the model."""
-        return []
-
-    @property
-    def code(self) -> list[Any]:
-        """The functions and modules that a replay runs, but for torch's own operations, and what it hands them."""
-        return [self.loss_fn]
-
-    @property
-    def place(self) -> str | None:
-        """The line that computed the first scalar that is not finite, or else the result. Syncs."""
-        return None
-
-    @property
-    def gap(self) -> str | None:
-        """A clause that says how a replay may differ from the step, or None if it has the same inputs."""
-        return None
-
-    @property
-    def nbytes(self) -> int:
-        """Roughly the memory that the recording keeps alive."""
-        return sum(map(size_of, arrays_in(self.inputs)))
-
-    def uses(self, parameters: list[Tensor]) -> bool:
-        """Return whether the step may read one of these parameters outside its `modules`."""
-        return True
-
-    def outlive_step(self, owns: Callable[[nn.Module], bool]) -> None:
-        """Become empty, and false, once the program frees a data set that it read or a model that is not ours."""
-
-    def redrawn(self, rng_state: RNGState) -> "Recording":
-        """Return the same step with its random numbers drawn from another RNG state."""
-        twin = copy.copy(self)
-        twin.rng_state, twin._redraws = rng_state, True
-        return twin
 
 
 class Batch(NamedTuple):
@@ -87,7 +40,7 @@ class _Plan(NamedTuple):
     batch: Batch | None
 
 
-class CapturedRecording(Recording):
+class Recording(RecordedStep):
     """The calls that lead to `roots`. Nothing is worked out before it is asked for.
 
     Without a `result`, the loss is the last value that is not finite, among those from which nothing was computed.
@@ -100,6 +53,7 @@ class CapturedRecording(Recording):
         return bool(self._roots)
 
     def outlive_step(self, owns: Callable[[nn.Module], bool]) -> None:
+        """Become empty, and false, once the program frees a data set that it read or a model that is not ours."""
         if not (self._roots and (self._roots[0].borrows or self._roots[-1].borrows)):
             return
         borrowed: list[Any] = []
@@ -168,10 +122,12 @@ class CapturedRecording(Recording):
     def code(self) -> list[Any]:
         calls = self._plan.calls
         arguments = [argument for call in calls for argument in (*call.args, *call.kwargs.values())]
+        arguments = replace_arrays(arguments, lambda array: None if isinstance(array, Value) else array)
         return [*(call.function for call in calls if call.kind is Kind.OPAQUE), *self.modules, *arguments]
 
     @property
     def place(self) -> str | None:
+        """The line that computed the first scalar that is not finite, or else the result. Syncs."""
         calls = ancestors(self._roots)
         scalars = {call: call.scalar[0] for call in calls if call.scalar and version(call.scalar[0]) == call.scalar[1]}
         bad = (call for call, finite in zip(scalars, which_finite(scalars.values()), strict=True) if not finite)
@@ -179,6 +135,7 @@ class CapturedRecording(Recording):
         return f"{short_path(stack[-1][0].co_filename)}:{stack[-1][1]}" if stack else None
 
     def uses(self, parameters: list[Tensor]) -> bool:
+        """Return whether the step reads one of these parameters outside its `modules`."""
         used = [array for call in self._plan.calls for array in arrays_in((call.args, call.kwargs))]
         return not set(map(id, parameters)).isdisjoint(map(id, used))
 
@@ -205,6 +162,7 @@ class CapturedRecording(Recording):
 
     @property
     def nbytes(self) -> int:
+        """Roughly the memory that the recording keeps alive."""
         values = {value for call in ancestors(self._roots) for value in call.reads}
         values.update(arrays_in(self._batch.values) if self._batch else ())
         # A data set that is only selected from would be alive anyway.
@@ -212,9 +170,9 @@ class CapturedRecording(Recording):
         return sum(size_of(v.kept) for v in values if v.kept is not None and (v.is_copy or v not in wholes))
 
 
-def _empty(reference: "weakref.ref[CapturedRecording]", _: object) -> None:
+def _empty(reference: "weakref.ref[Recording]", _: object) -> None:
     if recording := reference():
-        recording.__dict__ = vars(CapturedRecording([], None, None))
+        recording.__dict__ = vars(Recording([], None, None))
 
 
 def _contents(value: Value) -> Any:

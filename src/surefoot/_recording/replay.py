@@ -18,6 +18,7 @@ from surefoot._recording.arguments import replace_arrays, results_in
 from surefoot._recording.calls import Call, Value, device_types
 from surefoot._recording.frames import call_from, method_owners
 from surefoot._recording.sizes import Resize
+from surefoot._replay.draws import start_from
 
 
 class Replay:
@@ -80,7 +81,7 @@ class Replay:
         if self._resize and not call.modules:
             args = self._resize.arguments(call, args)
         if call.rng_state and not self._redraws:
-            call.rng_state.restore()
+            start_from(call.rng_state)
         if call.generator_state is not None:
             kwargs["generator"] = torch.Generator(kwargs["generator"].device).set_state(call.generator_state)
         wanted = self._wanted[call]

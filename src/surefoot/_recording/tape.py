@@ -17,7 +17,7 @@ from surefoot._recording.arguments import arrays_in, replace_arrays, results_in
 from surefoot._recording.attributes import note_attributes
 from surefoot._recording.calls import COPY_LIMIT, LARGEST_OWN_DATA_SET, Call, Kind, Value, name_of, size_of
 from surefoot._recording.frames import current_stack
-from surefoot._recording.recording import Batch, CapturedRecording, Recording
+from surefoot._recording.recording import Batch, Recording
 from surefoot._state.rng import RNGState
 
 # A GAN's generator runs before the discriminator's backward passes, and is trained after them.
@@ -295,17 +295,17 @@ class Tape:
     def capture(self, tensor: Tensor | None) -> Recording | None:
         """Return the recording of a tensor, or of all the calls of this forward pass."""
         if tensor is None:
-            return CapturedRecording(self.calls[:], None, self._batch) if self.calls else None
+            return Recording(self.calls[:], None, self._batch) if self.calls else None
         value, memory = self._find(tensor) or (None, None)
         if not (value and memory and (calls := list(filter(None, (value.call, memory.last_write))))):
             return None
         if self._new_exports or not (calls[0].is_needed and calls[-1].is_needed):
             self._need(calls)
-        return CapturedRecording(calls, value, self._batch)
+        return Recording(calls, value, self._batch)
 
     def capture_call(self, call: Call) -> Recording:
         """Return the recording of a call that has not returned."""
-        return CapturedRecording([call], None, self._batch)
+        return Recording([call], None, self._batch)
 
 
 def _are_data(operands: Operands) -> bool:

@@ -6,7 +6,8 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
@@ -32,7 +33,7 @@ _MAX_CALLS_OF_A_TEACHER = 100
 
 
 class Listener(Protocol):
-    """What the recorder reports. It is paused meanwhile."""
+    """What the recorder reports, to those that have the method. It is paused meanwhile."""
 
     #: Whether its steps are known to begin with a call of its own model, so that it needs no other model before that.
     calls_its_model: bool
@@ -78,6 +79,8 @@ class RecordingThread(TorchFunctionMode):
         self.other_models: dict[int, weakref.ref[nn.Module]] = {}
         #: Whether a listener's model has been called with gradients on in this forward pass.
         self._is_training = False
+        #: Whether the latest module was one of those others, so that no listener needs to see the backward pass.
+        self.runs_other_model = False
         self._calls_without_training = self.overflows = self._backward_passes = 0
         self._recent_backward_passes: deque[int] = deque(maxlen=4)
 
@@ -102,6 +105,15 @@ class RecordingThread(TorchFunctionMode):
         self.pauses = max(self.pauses - 1, 0)
         if not self.pauses:
             self.update_mode()
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Leave one pause for a while, as for an optimizer's closure."""
+        self.__exit__()
+        try:
+            yield
+        finally:
+            self.__enter__()
 
     def is_watching(self) -> bool:
         """Return whether calls on this thread are the user's, and are made on real tensors."""
@@ -162,7 +174,7 @@ class RecordingThread(TorchFunctionMode):
 
     def run_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run, report and record a module that no other module has called."""
-        is_other = not self._is_training and id(module) in self.other_models
+        self.runs_other_model = is_other = not self._is_training and id(module) in self.other_models
         if is_other and self.is_idle:
             module_call.turn(on=False)
             try:
@@ -264,7 +276,7 @@ class RecordingThread(TorchFunctionMode):
             self._safely(self.tape.restart, batch)
             if self._backward_passes:
                 self._recent_backward_passes.append(self._backward_passes)
-            self.is_idle = self._is_training = False
+            self.is_idle = self._is_training = self.runs_other_model = False
             self._calls_without_training = self.overflows = self._backward_passes = 0
 
     def backward_ended(self, *, is_ours: bool = True) -> None:
@@ -281,7 +293,7 @@ class RecordingThread(TorchFunctionMode):
             self._safely(self.tape.end_pass)
             self._backward_passes += not is_apart
             self._calls_without_training += is_apart
-            self.overflows, self._is_training = 0, False
+            self.overflows, self._is_training, self.runs_other_model = 0, False, False
             self.is_idle = is_apart or self._backward_passes == max(self._recent_backward_passes, default=0)
 
     def _abandon(self, call: Outermost) -> None:
@@ -296,7 +308,7 @@ class RecordingThread(TorchFunctionMode):
         with self:
             for reference in list(self._listeners):
                 # One is held at a time, so that a listener can have the others collected.
-                if (listener := reference()) is not None and getattr(listener, event)(*args):
+                if (handle := getattr(reference(), event, None)) and handle(*args):
                     answer = True
         return answer
 

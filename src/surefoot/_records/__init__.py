@@ -3,7 +3,18 @@
 from surefoot._records.diagnosis import Diagnosis, Hop, Location, Row
 from surefoot._records.hint import Hint
 from surefoot._records.history import LayerHistory, StepMetrics
-from surefoot._records.root_cause import RootCause
+from surefoot._records.root_cause import Rollback, RootCause
 from surefoot._records.summary import TensorSummary
 
-__all__ = ["Diagnosis", "Hint", "Hop", "LayerHistory", "Location", "RootCause", "Row", "StepMetrics", "TensorSummary"]
+__all__ = [
+    "Diagnosis",
+    "Hint",
+    "Hop",
+    "LayerHistory",
+    "Location",
+    "Rollback",
+    "RootCause",
+    "Row",
+    "StepMetrics",
+    "TensorSummary",
+]

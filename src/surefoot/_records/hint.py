@@ -24,11 +24,12 @@ class Hint(str):
 
     @classmethod
     def of(cls, text: str | None) -> "Hint":
-        """Return a hint as it is, and plain text as a hint with no fix."""
+        """Return a hint as it is, and the parts of one that was stored as text."""
         if isinstance(text, cls):
             return text
-        seen, _, explanation = (text or "").partition("\n")
-        return cls(seen, explanation)
+        seen, _, advice = (text or "").partition("\n")
+        explanation, _, fix = advice.partition("Fix: ")
+        return cls(seen, explanation.strip(), fix)
 
     def with_explanation(self, explanation: str) -> "Hint":
         """Return what was seen with another explanation, to which the fix does not apply."""

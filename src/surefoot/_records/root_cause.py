@@ -1,5 +1,6 @@
 """Why a run went wrong, as opposed to where a bad value first appeared."""
 
+import enum
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,6 +20,16 @@ RootCauseKind = Literal[
 ]
 
 
+class Rollback(enum.Enum):
+    """Whether going back to a snapshot helps against a cause."""
+
+    HELPS = enum.auto()
+    WITH_LOWER_LR = enum.auto()
+    WITH_SAME_LR = enum.auto()
+    ONCE = enum.auto()
+    NEVER = enum.auto()
+
+
 @dataclass(frozen=True, kw_only=True)
 class RootCause:
     """The cause of a fault, a loss spike, a divergence or a silent failure."""
@@ -28,10 +39,14 @@ class RootCause:
     names: tuple[str, ...] = ()
     evidence: str
     fix: str
-    #: Whether an experiment on the recorded step showed it.
+    #: Whether an experiment on the recorded step ruled out the other causes.
     confirmed: bool = False
     #: For the kind "learning_rate", a rate that should be safe for the first parameter group, if one is known.
     suggested_lr: float | None = None
 
     def __str__(self) -> str:
-        return f"Cause{' (confirmed)' * self.confirmed}: {self.evidence}\nFix: {self.fix}"
+        return f"{cause_line(self)}\nFix: {self.fix}"
+
+
+def cause_line(cause: RootCause) -> str:
+    return f"Cause{' (confirmed)' * cause.confirmed}: {cause.evidence}"

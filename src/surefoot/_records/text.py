@@ -1,7 +1,6 @@
 """Text as it is shown to a reader."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,8 +29,3 @@ def row_counts(counts: Counter[int], limit: int = 5) -> str:
     """Return "row 4711, 7 times; row 12, once", the most frequent first."""
     parts = [f"row {row}, {'once' if n == 1 else f'{n:,} times'}" for row, n in counts.most_common(limit)]
     return "; ".join(parts) + (f"; and {len(counts) - limit:,} more rows" if len(counts) > limit else "")
-
-
-def steps_counted_from(first: int, text: str) -> str:
-    """Return the guard's own sentences with each "step 12" counted from `first` and not from 0."""
-    return re.sub(r"(?<=\b[Ss]tep )\d+", lambda number: str(int(number[0]) + first), text)

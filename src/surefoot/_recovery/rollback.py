@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot._detect import Detector
 from surefoot._options import Options
-from surefoot._records import RootCause, StepMetrics
+from surefoot._records import Rollback, RootCause, StepMetrics
 from surefoot._recovery.lr_backoff import LRBackoff
 from surefoot._recovery.run_state import RunState, Snapshot
 from surefoot._recovery.schedule_catch_up import ScheduleCatchUp
@@ -126,6 +126,7 @@ class Recovery:
         reason: RollbackReason,
         history: Sequence[StepMetrics],
         root_cause: RootCause | None,
+        helps: Rollback,
     ) -> RollbackPlan:
         """Work out how to go back to before `onset`, without changing the run."""
         strategy = choose_strategy(
@@ -136,6 +137,7 @@ class Recovery:
             reason=reason,
             history=history,
             root_cause=root_cause,
+            helps=helps,
             max_rollbacks=self._options.max_rollbacks,
         )
         steps, onset = self._common_steps(), strategy.onset
@@ -174,7 +176,12 @@ class Recovery:
             self._lr_backoff.warm_up_again()
             self._attempts = strategy.attempts.after_restoring(restored, self._options.snapshot_every)
             self._due = max(self._due, self._attempts.latest_step + self._options.rewarm_steps)
-        sentences = [plan.why_not, f"The state from before step {restored} is restored.", *exceptions, strategy.remark]
+        sentences = [
+            plan.why_not,
+            f"The state from before step {self._components.shown(restored)} is restored.",
+            *exceptions,
+            strategy.remark,
+        ]
         return " ".join(filter(None, sentences))
 
     def restore_latest(self) -> dict[str, Any] | None:
@@ -208,7 +215,8 @@ class Recovery:
             if mismatch := next(filter(None, mismatches), None):
                 if not self._owns_store:
                     raise ValueError(f"the snapshot of step {step} is of another run: {mismatch}")
-                sentence = sentence or f"The snapshot of step {step} cannot be restored, because {mismatch}."
+                shown = self._components.shown(step)
+                sentence = sentence or f"The snapshot of step {shown} cannot be restored, because {mismatch}."
             elif all(self._gather(self._state.is_finite(snapshot))):
                 return snapshot, sentence
         return None, sentence

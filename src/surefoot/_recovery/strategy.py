@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from surefoot._records import RootCause, StepMetrics
+from surefoot._records import Rollback, RootCause, StepMetrics
 from surefoot._recovery.lr_backoff import LRLimits
 
 # The cause of trouble comes a little before its first sign.
@@ -19,10 +19,7 @@ _BAD_DATA_STEPS = 200
 # Damage and bad data raise the loss at once.
 _SLOW_STEPS, _RISE = 50, 1.3
 
-_CURED_BY_LOWER_LR = ("learning_rate", "growth")
-_UNRELATED_TO_LR = ("bad_data", "nondeterministic")
-# The rollbacks that a cause in the program itself gets. An fp16 overflow may also follow from one bad update.
-_ROLLBACKS_WORTH_TRYING = {"unsafe_op": 0, "stale_gradients": 0, "precision": 1}
+_ROLLBACKS_WORTH_TRYING = {Rollback.NEVER: 0, Rollback.ONCE: 1}
 
 RollbackReason = Literal["divergence", "damage", "skips"]
 
@@ -70,13 +67,14 @@ def choose_strategy(
     reason: RollbackReason,
     history: Sequence[StepMetrics],
     root_cause: RootCause | None,
+    helps: Rollback,
     max_rollbacks: int,
 ) -> Strategy:
     if step >= attempts.over_at:
         rates = [metrics.lr for metrics in history if metrics.lr and metrics.step < onset]
         before = [statistics.median(rates), max(rates)] if rates else []
         attempts = RollbackAttempts(first_onset=onset, rates_before=before)
-    cause, returned = root_cause.kind if root_cause else "", attempts.tries > 0
+    returned = attempts.tries > 0
     # The onset of a divergence is the last good step, and that of skips the first bad one.
     never_recovered = returned and reason != "damage" and onset <= attempts.latest_step + (reason == "skips")
     if never_recovered:  # a restored detector remembers a last good step from before the rollback
@@ -84,12 +82,12 @@ def choose_strategy(
     counted = replace(attempts, latest_step=step, burst_step=attempts.burst_step if never_recovered else step)
     first = Strategy(onset=onset, latest=onset - MARGIN_STEPS, attempts=counted, limits=limits)
 
-    if root_cause and attempts.tries >= _ROLLBACKS_WORTH_TRYING.get(cause, max_rollbacks + 1):
+    if root_cause and attempts.tries >= _ROLLBACKS_WORTH_TRYING.get(helps, max_rollbacks + 1):
         return replace(first, why_stop=f"Rolling back cannot remove the cause, so change the program: {root_cause.fix}")
     peak = max((metrics.lr for metrics in history if metrics.lr and metrics.step >= onset), default=0.0)
     is_slow = reason == "divergence" and not never_recovered and step - onset >= _SLOW_STEPS
     followed_lr = is_slow and peak > _RISE * max(attempts.rates_before, default=math.inf)
-    is_lr = cause in _CURED_BY_LOWER_LR if root_cause else followed_lr
+    is_lr = helps is Rollback.WITH_LOWER_LR if root_cause else followed_lr
     # A loss that is high on restored weights, before any update, is not the learning rate's doing.
     if never_recovered and reason == "divergence" and step - attempts.burst_step <= _BAD_DATA_STEPS:
         remark = "The loss has been high on every batch since the last rollback, so the data may be bad."
@@ -102,7 +100,7 @@ def choose_strategy(
     if returned:
         strategy = replace(strategy, latest=min(first.latest, attempts.restored_step - 1), restores_rng=False)
     made_no_update = never_recovered and reason == "skips"
-    if made_no_update or cause in _UNRELATED_TO_LR or not (returned or is_lr):
+    if made_no_update or helps is Rollback.WITH_SAME_LR or not (returned or is_lr):
         return strategy
     # A warm-up from the start of the run could have raised the learning rate this much since, and that is no jump.
     warm_up = (step + 1) / (attempts.first_onset + 1)

@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from itertools import chain
+from functools import partial
+from itertools import chain, compress
+from operator import attrgetter, getitem, is_not, not_
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from surefoot._tensors.trees import join
 # A buffer is first examined for being a mask once some steps have had the chance to change it, and again and again.
 _FIRST_MASK_TEST, _MASK_TEST_INTERVAL = 3, 100
 _SMALLEST_MASK = 1024
+_layout = attrgetter("shape", "dtype", "device", "layout")
+_table, _key, _copies, _overflows = map(attrgetter, ("table", "key", "copies", "overflows"))
 
 
 class _SavedBuffer:
@@ -27,71 +31,65 @@ class _SavedBuffer:
     def __init__(self, path: str, module: nn.Module, key: str) -> None:
         self.path, self.module, self.key, self.name = path, module, key, join(path, key)
         self.table = buffer_table(module)
-        #: The object that the module held when it was saved, and copies of its parts.
-        self.buffer: Tensor | None = None
+        #: Copies of its parts.
         self.copies: list[Tensor] = []
         self.was_lazy = False
         #: Whether the copies' square sum is not finite, as a mask's is not. None until that has been read.
         self.overflows: bool | None = None
         #: Whether it held NaN when it was first seen, so that it may.
         self.began_with_nan: bool | None = None
-        self._layouts: list[object] = []
-        self._saves = 0
-        self._mask_version: object = None
+        self._layouts: list[Any] = []
+        #: Set for a large mask, which need not be copied again while this stays the same.
+        self.mask_version: object = None
 
     def live(self) -> Tensor | None:
         return self.table[self.key] if self.key in self.table else None  # noqa: SIM401
 
     def is_untouched_mask(self) -> bool:
         """Return whether the copy is known to be current. In other buffers, kernels and `.data` write unseen."""
-        return self._mask_version is not None and self._mask_version == _version(self.live())
+        return self.mask_version is not None and self.mask_version == _version(self.live())
 
-    def save(self, pending: dict[object, list[tuple[Tensor, Tensor]]]) -> None:
-        """Note the buffer, and add the copies that have to be made to `pending`, by device and dtype."""
-        self._saves += 1
-        test_for_mask = self._saves % _MASK_TEST_INTERVAL == _FIRST_MASK_TEST
-        if self.is_untouched_mask() and not test_for_mask:
-            return
-        buffer = self.buffer = self.live()
-        self.was_lazy = buffer is not None and nn.parameter.is_lazy(buffer)
+    def parts_to_copy(self, buffer: Tensor | None) -> list[Tensor]:
+        """Return a buffer's parts, with `copies` made to fit them."""
+        self.was_lazy, self.mask_version = buffer is not None and nn.parameter.is_lazy(buffer), None
         parts = [] if buffer is None else plain_parts(buffer)
-        layouts: list[object] = [(part.shape, part.dtype, part.device, part.layout) for part in parts]
-        if layouts != self._layouts:
+        if (layouts := list(map(_layout, parts))) != self._layouts:
             with torch.inference_mode(False):
                 self.copies = [part.detach().clone() for part in parts]
             self._layouts, self.overflows = layouts, None
-        else:
-            for copy, part in zip(self.copies, parts, strict=True):
-                pending[part.device, part.dtype, part.layout].append((copy, part))
-        self._mask_version = _version(buffer) if test_for_mask and _is_large_mask(buffer) else None
+        return parts
 
     def was_reshaped(self) -> bool:
         live = self.live()
         return [part.shape for part in ([] if live is None else plain_parts(live))] != [c.shape for c in self.copies]
 
-    def restore(self) -> None:
+    def restore(self, buffer: Tensor | None) -> None:
+        """Put back the object that the module held when it was saved, with its values."""
         if self.was_lazy:
             if hasattr(self.module, "reset_running_stats"):  # a lazy norm layer had no statistics to copy
                 self.module.reset_running_stats()  # type: ignore[operator]
-        elif self.buffer is None:
+        elif buffer is None:
             self.table[self.key] = None
         elif self.copies:  # an offloaded buffer has none, and is left to the code that moves it
-            self.table[self.key] = self.buffer
-            for part, copy in zip(plain_parts(self.buffer), self.copies, strict=False):
-                overwrite(self.buffer if type(self.buffer) in PLAIN_TYPES else part, copy)
+            self.table[self.key] = buffer
+            for part, copy in zip(plain_parts(buffer), self.copies, strict=False):
+                overwrite(buffer if type(buffer) in PLAIN_TYPES else part, copy)
 
 
 class SavedBuffers:
     """Copies a model's buffers and puts them back, also where one was replaced or resized.
 
     Every buffer but a large mask is copied each time, because BatchNorm writes its statistics without marking them
-    changed. A cache that the model has rebuilt is not put back: see `_is_rebuilt_cache`.
+    changed. A cache that the model has rebuilt is not put back: see `_is_rebuilt_cache`. While the buffers keep their
+    types and shapes, a step runs no Python for any one of them.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._saved: list[_SavedBuffer] = []
         self._attributes: dict[str, dict[str, Any]] = {}
+        self._held: dict[_SavedBuffer, Tensor | None] = {}
+        self._saves = 0
         self._find_buffers()
 
     def _find_buffers(self) -> None:
@@ -107,6 +105,21 @@ class SavedBuffers:
         self._children = [table.values() for module in modules.values() if len(table := child_table(module))]
         self._buffer_tables = [*map(buffer_table, modules.values())]
         self._structure = self._read_structure()
+        self._held = {saved: self._held.get(saved) for saved in self._saved}
+        self._set_masks_apart()
+
+    def _set_masks_apart(self) -> None:
+        self._masks = [saved for saved in self._saved if saved.mask_version is not None]
+        self._others = [saved for saved in self._saved if saved.mask_version is None]
+        self._mask_versions = _versions(_live(self._masks))
+        #: The types and layouts that the copies of the others fit, where all are plain tensors.
+        self._form: object = None
+
+    def _changing(self) -> list[_SavedBuffer]:
+        """Return all but the masks that are untouched."""
+        if not self._masks or _versions(_live(self._masks)) == self._mask_versions:
+            return self._others
+        return [saved for saved in self._saved if not saved.is_untouched_mask()]
 
     def _read_structure(self) -> tuple[int, list[nn.Module | None]]:
         """Return what changes when a module or a buffer is added."""
@@ -118,20 +131,33 @@ class SavedBuffers:
             self._find_buffers()
         if not self._saved:
             return
-        self._attributes = {path: vars(module).copy() for path, module in self._owners.items()}
-        pending: dict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._attributes = dict(zip(self._owners, map(dict, map(vars, self._owners.values())), strict=True))
+        self._saves += 1
+        tests_for_masks = self._saves % _MASK_TEST_INTERVAL == _FIRST_MASK_TEST
+        changing = self._saved if tests_for_masks and self._masks else self._changing()
+        live = _live(changing)
+        self._held.update(zip(changing, live, strict=True))
+        parts, kinds = list(filter(partial(is_not, None), live)), list(map(type, live))
+        form = {Tensor, type(None)}.issuperset(kinds) and (kinds, list(map(_layout, parts)))
+        if changing is not self._others or not form or form != self._form:
+            parts = [part for pair in zip(changing, live, strict=True) for part in _SavedBuffer.parts_to_copy(*pair)]
+            self._set_masks_apart()
+            self._form = len(parts) == len(kinds) - kinds.count(type(None)) and changing == self._others and form
         with torch.no_grad():
-            for saved in self._saved:
-                saved.save(pending)
-            for pairs in pending.values():
-                foreach.copy([copy for copy, _ in pairs], [part for _, part in pairs])
+            foreach.copy(list(chain.from_iterable(map(_copies, changing))), parts)
+        if tests_for_masks:
+            large = [(s, b) for s, b in zip(changing, live, strict=True) if type(b) is Tensor and b.dim() > 1]
+            if masks := [(saved, buffer) for saved, buffer in large if _is_large_mask(buffer)]:
+                for saved, buffer in masks:
+                    saved.mask_version = _version(buffer)
+                self._set_masks_apart()
 
     def restore(self, *, nonfinite_only: bool = False) -> None:
         """Put back the buffers that `save` saw."""
         nonfinite = dict(self.newly_nonfinite())
         for saved in self._saved:
             if saved.name in nonfinite or not (nonfinite_only or self._stays(saved)):
-                saved.restore()
+                saved.restore(self._held.get(saved))
 
     def _stays(self, saved: _SavedBuffer) -> bool:
         live = saved.live()
@@ -162,15 +188,16 @@ class SavedBuffers:
         A buffer that always holds an infinity gets a closer look that stays on the device. Finding out which those
         are syncs, once.
         """
-        if unknown := [saved for saved in self._saved if saved.overflows is None]:
-            _classify(unknown)
-        usual: list[Tensor] = []
+        if not self._saved:
+            return 0.0
+        if None in map(_overflows, self._saved):
+            _classify([saved for saved in self._saved if saved.overflows is None])
+        changing = self._changing()
+        overflows = list(map(_overflows, changing))
+        usual = list(filter(partial(is_not, None), compress(_live(changing), map(not_, overflows))))
         pairs: dict[torch.device, list[Tensor]] = defaultdict(list)
-        for saved in self._saved:
-            if (live := saved.live()) is None or saved.is_untouched_mask():
-                continue
-            if not saved.overflows:
-                usual.append(live)
+        for saved in compress(changing, overflows):
+            if (live := saved.live()) is None:
                 continue
             before = [values for copy in saved.copies for values in floating_values(copy)]
             for pair in zip(before, floating_values(live), strict=False):
@@ -221,6 +248,18 @@ def overwrite(tensor: Tensor, saved: Tensor) -> None:
     elif 0 not in target.stride() or not torch.equal(target, saved.to(target.device)):  # expanded ones refuse writes
         with torch.inference_mode(target.is_inference()):
             target.data.copy_(saved)
+
+
+def _live(saved: list[_SavedBuffer]) -> list[Any]:
+    try:
+        return list(map(getitem, map(_table, saved), map(_key, saved)))
+    except KeyError:
+        return [each.live() for each in saved]
+
+
+def _versions(masks: list[Any]) -> object:
+    is_plain = {Tensor}.issuperset(map(type, masks))
+    return (list(map(id, masks)), list(map(Tensor.data_ptr, masks)), tensor_versions(masks)) if is_plain else object()
 
 
 def _classify(unknown: list[_SavedBuffer]) -> None:

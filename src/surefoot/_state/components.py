@@ -12,18 +12,18 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from surefoot._compat.deepspeed import LossScale, ZeRO, engine_of, is_engine
 from surefoot._compat.heap import instances_of
-from surefoot._distributed.parallel import SUPPORTED, DataParallel, unsupported_set_up
+from surefoot._distributed.parallel import SUPPORTED, DataParallel, ParallelModel, unsupported_set_up
 from surefoot._distributed.ranks import Ranks
 from surefoot._state.buffers import SavedBuffers
 from surefoot._state.masks import WeightMasks
 from surefoot._state.modules import Models, as_module, parameters_in, without_fsdp
-from surefoot._state.optimizer import inner_optimizers, parameters_held_elsewhere, parameters_of
+from surefoot._state.optimizer import gradients_of, inner_optimizers, is_set, parameters_held_elsewhere, parameters_of
 
 # Their optimizers only pass calls on, and take no hooks.
 _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
 
 
-class TrainingComponents:
+class TrainingComponents(ParallelModel):
     """The models, optimizers, schedulers, scaler and ranks of one run. Schedulers and the scaler may come later.
 
     The optimizers keep the guard alive, so they, and the schedulers that refer to them, are held weakly.
@@ -40,11 +40,11 @@ class TrainingComponents:
     ) -> None:
         given = _as_list(optimizer)
         _refuse_unsupported([model, *given])
-        #: The model as it was passed, which is what a loss function expects.
         self.given_model = model
         self.model = _as_module(model)
         _refuse_unsupported(list(self.model.modules()))
         self._optimizers = [ref(_innermost(optimizer)) for optimizer in given]
+        self.has_one_optimizer = len(given) == 1
         if (engine := engine_of(self.model, self.optimizers)) is not None:
             _refuse_unsupported([engine])
         self.parallel = DataParallel(self.model if engine is None else engine)
@@ -66,16 +66,18 @@ class TrainingComponents:
         self._first_parameter = self.leaves()[0]
         self.ranks = Ranks(process_group or self.parallel.process_group, self._first_parameter.device)
         self._owned: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+        #: What messages call step 0, so that they agree with a framework's own logs.
+        self.first_step_number = 0
         self._check_that_ranks_train_one_model()
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return _alive(self._optimizers)
+        return list(filter(is_set, map(ref.__call__, self._optimizers)))
 
     @property
     def schedulers(self) -> list[Any]:
         """Those that were given, or else those that have been found."""
-        return _alive(self._schedulers)
+        return list(filter(is_set, map(ref.__call__, self._schedulers)))
 
     @property
     def given_schedulers(self) -> list[Any]:
@@ -103,9 +105,13 @@ class TrainingComponents:
                 self.parallel = parallel
         return owned
 
+    def shown(self, step: int) -> int:
+        """Return a step's number as messages give it."""
+        return step + self.first_step_number
+
     def is_training(self) -> bool:
         several = isinstance(self.model, (nn.ModuleList, nn.ModuleDict)) and len(self.model)
-        return any(module.training for module in (self.model.children() if several else [self.model]))
+        return any(module.training for module in self.model.children()) if several else self.model.training
 
     def add_scheduler(self, scheduler: LRScheduler) -> None:
         if not (self.given_schedulers or any(scheduler is known for known in self.schedulers)):
@@ -127,7 +133,7 @@ class TrainingComponents:
 
     def parameters(self) -> list[Tensor]:
         """Return the parameters that the optimizers hold now."""
-        if len(self._optimizers) == 1 and (only := self._optimizers[0]()) is not None:
+        if self.has_one_optimizer and (only := self._optimizers[0]()) is not None:
             return parameters_of(only)
         return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
 
@@ -135,8 +141,11 @@ class TrainingComponents:
         """Return the trained tensors to which a backward pass gives gradients."""
         return self.zero.leaves() if self.zero else self.parameters()
 
+    def trained(self, leaves: list[Tensor]) -> list[Tensor]:
+        return self.leaves()
+
     def gradients(self) -> list[Tensor]:
-        return [gradient for leaf in self.leaves() if (gradient := leaf.grad) is not None]
+        return gradients_of(self.leaves())
 
     def named_parameters(self) -> dict[str, Tensor]:
         """Return the model's parameters, and any others that an optimizer holds. `working_copies` are left out."""
@@ -190,10 +199,6 @@ class TrainingComponents:
                 "the ranks hold different models, as pipeline stages do, and pipeline parallelism is not "
                 "supported. For runs that are independent of each other, give each its own process_group."
             )
-
-
-def _alive(references: list[ref[Any]]) -> list[Any]:
-    return [value for reference in references if (value := reference()) is not None]
 
 
 def _as_list(value: Any) -> list[Any]:

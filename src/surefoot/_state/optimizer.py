@@ -4,7 +4,9 @@
 nothing of the state that other libraries' optimizers keep in attributes and inner optimizers.
 """
 
+import operator
 from collections.abc import Hashable, Iterable, Mapping
+from functools import partial
 from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +22,9 @@ from surefoot._tensors.trees import clone_tree, leaves
 _NOT_STATE = frozenset({"param_groups", "defaults", "_opt_called", "grad_scale", "found_inf"})
 _PLAIN_VALUES = (Tensor, int, float, str, type(None))
 _TWO_MOMENTS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adadelta, optim.Rprop)
+
+is_set: Any = partial(operator.is_not, None)
+_grad, _params = operator.attrgetter("grad"), operator.itemgetter("params")
 
 OptimizerState = list[dict[str, Any]]
 #: What stands for each parameter in a saved state, by the parameter's `id`.
@@ -37,8 +42,13 @@ def groups_of(optimizer: Optimizer) -> list[tuple[dict[str, Any], list[Tensor]]]
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Return the parameters of all groups. The list may be the optimizer's own, so it must not be changed."""
     groups = parameters_held_elsewhere.get(optimizer) if parameters_held_elsewhere else None
-    groups = groups or [group["params"] for group in optimizer.param_groups]
+    groups = groups or list(map(_params, optimizer.param_groups))
     return groups[0] if len(groups) == 1 else [*chain.from_iterable(groups)]
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Return the gradients that there are, with no Python loop, as this runs in every step."""
+    return list(filter(is_set, map(_grad, parameters)))
 
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:

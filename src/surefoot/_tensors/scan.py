@@ -5,7 +5,8 @@ dtype, layout and subclass, on any device. Those without floating values, such a
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -25,6 +26,7 @@ _HALF_BLOCK, _HALF_ROW = 1 << 21, 1 << 12
 # Totals on a device are float32, in which a finite float64 must stay finite.
 _LARGEST_TOTAL = 1e38
 
+_NUMBERS = frozenset({float, int, bool})
 _layout, _is_nested = attrgetter("layout"), attrgetter("is_nested")
 
 
@@ -95,69 +97,52 @@ def square_sum(tensors: list[Tensor]) -> DeferredScalar:
 
     It reads each value once. On an accelerator it uses batched kernels and does not sync.
     """
-    return _total(_batches(tensors)) if tensors else 0.0
-
-
-def _is_integral(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _are_plain(tensors: list[Tensor]) -> bool:
-    # `map` keeps Python out of these loops, which would cost a small model as much as the scan itself.
-    return (
-        PLAIN_TYPES.issuperset(map(type, tensors))
-        and {torch.strided}.issuperset(map(_layout, tensors))
-        and not any(map(_is_nested, tensors))
-    )
-
-
-def _groups(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Yield the floating values as lists of strided tensors of one device and one dtype that torch can reduce."""
-    if not _are_plain(tensors):
-        tensors = [values for tensor in tensors for values in floating_values(tensor)]
-    for group in foreach.group(tensors):
-        if group[0].is_meta or _is_integral(group[0]):
-            continue
-        if group[0].dtype in REDUCIBLE:
-            yield group
-        else:
-            yield from ([chunk] for tensor in group for values in floating_values(tensor) for chunk in chunks(values))
-
-
-def _batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Yield the lists that are read with one call each."""
-    for group in _groups(tensors):
-        if not _has_fast_dot(group[0]):
-            yield group
-            continue
-        if max(map(Tensor.numel, group)) > _SMALL_ELEMENTS:
-            yield from ([tensor] for tensor in group if tensor.numel() > _SMALL_ELEMENTS)
-            group = [tensor for tensor in group if tensor.numel() <= _SMALL_ELEMENTS]
-        yield from (group[start : start + _JOINED_TENSORS] for start in range(0, len(group), _JOINED_TENSORS))
-
-
-def _has_fast_dot(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype is torch.float32
-
-
-def _total(batches: Iterable[list[Tensor]]) -> DeferredScalar:
+    totals: list[DeferredScalar] = []
     with torch.no_grad():
-        return add([*map(_square_sum, batches)])
+        for group in _groups(tensors):
+            if (first := group[0]).is_cpu and first.dtype is torch.float32:
+                totals.append(_sum_of_dot_products(group))
+                continue
+            # A float16 norm would overflow early. Widening is free, except on the CPU, where it copies.
+            widen = first.dtype is torch.float16 or (first.dtype is torch.bfloat16 and not first.is_cpu)
+            total = foreach.norms(group, dtype=torch.float32 if widen else None).float().square().sum()
+            totals.append(total.item() if total.is_cpu else total)
+    return totals[0] if len(totals) == 1 else add(totals)
 
 
-def _square_sum(batch: list[Tensor]) -> DeferredScalar:
-    first = batch[0]
-    if _has_fast_dot(first) and (len(batch) > 1 or first.is_contiguous()):
-        flat = foreach.join(batch) if len(batch) > 1 else first.flatten()
-        return flat.dot(flat).item()
-    # A float16 norm would overflow early. Widening is free, except on the CPU, where it copies.
-    widen = first.dtype is torch.float16 or (first.dtype is torch.bfloat16 and not first.is_cpu)
-    total = foreach.norms(batch, dtype=torch.float32 if widen else None).float().square().sum()
-    return total.item() if total.is_cpu else total
+def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Return the floating values as lists of strided tensors of one device and one dtype that torch can reduce."""
+    # `map` keeps Python out of these loops, which would cost a small model as much as the scan itself.
+    are_plain = PLAIN_TYPES.issuperset(map(type, tensors)) and {torch.strided}.issuperset(map(_layout, tensors))
+    if not are_plain or any(map(_is_nested, tensors)):
+        tensors = [values for tensor in tensors for values in floating_values(tensor)]
+    groups = []
+    for group in foreach.group(tensors):
+        if (first := group[0]).dtype in REDUCIBLE:
+            groups += [group] * (not first.is_meta)
+        elif first.is_floating_point() or first.is_complex():
+            groups += [[chunk] for tensor in group for values in floating_values(tensor) for chunk in chunks(values)]
+    return groups
 
 
-def deferred(scalar: Tensor) -> DeferredScalar:
+def _sum_of_dot_products(tensors: list[Tensor]) -> float:
+    """On the CPU, a dot product is the fastest way to read float32."""
+    ordered, total = sorted(tensors, key=Tensor.numel), 0.0
+    small = bisect_right(ordered, _SMALL_ELEMENTS, key=Tensor.numel)
+    for start in range(0, small, _JOINED_TENSORS):
+        flat = foreach.join(ordered[start : min(start + _JOINED_TENSORS, small)])
+        total += flat.dot(flat).item()
+    for tensor in ordered[small:]:
+        total += (
+            (flat := tensor.flatten()).dot(flat).item() if tensor.is_contiguous() else tensor.norm().square().item()
+        )
+    return total
+
+
+def deferred(scalar: DeferredScalar) -> DeferredScalar:
     """Return a one-element tensor's value if reading it is free, and otherwise a copy of it."""
+    if not isinstance(scalar, Tensor):
+        return scalar
     if scalar.is_cpu:
         return scalar.item()
     value = scalar.detach().reshape(())
@@ -168,10 +153,12 @@ def deferred(scalar: Tensor) -> DeferredScalar:
 
 def add(totals: Sequence[DeferredScalar]) -> DeferredScalar:
     """Add totals, which may be on different devices, without a sync."""
-    if len(totals) == 1:
-        return totals[0]
-    unread = [total for total in totals if isinstance(total, Tensor)]
-    known = sum([total for total in totals if not isinstance(total, Tensor)], 0.0)
+    known, unread = 0.0, []
+    for each in totals:
+        if isinstance(each, Tensor):
+            unread.append(each)
+        else:
+            known += each
     if not unread:
         return known
     total = unread[0] if len(unread) == 1 else torch.stack([t.to(unread[0].device) for t in unread]).sum()
@@ -205,10 +192,11 @@ def unstack(numbers: Iterable[float], values: Iterable[DeferredScalar]) -> list[
     return [[next(source) for _ in range(len(v))] if getattr(v, "ndim", 0) else next(source) for v in values]  # type: ignore[arg-type]
 
 
-def read(values: Sequence[DeferredScalar] | Mapping[str, DeferredScalar]) -> Any:
+def read(values: Sequence[DeferredScalar] | dict[str, DeferredScalar]) -> Any:
     """Return a list or dict like `values`, with numbers for its scalars and lists for its vectors. One sync."""
-    if isinstance(values, Mapping):
-        return dict(zip(values, read(list(values.values())), strict=True))
+    if isinstance(values, dict):
+        is_read = _NUMBERS.issuperset(map(type, values.values()))
+        return values if is_read else dict(zip(values, read(list(values.values())), strict=True))
     unread = [value for value in values if isinstance(value, Tensor) and not value.is_cpu]
     results = iter(unstack(_concatenate(unread, unread[0].device).tolist(), unread) if unread else ())
     return [(v.tolist() if v.is_cpu else next(results)) if isinstance(v, Tensor) else float(v) for v in values]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -102,3 +102,20 @@ class UpcastMode(TorchFunctionMode):
         if isinstance(value, torch.dtype):
             return upcast_dtype(value, self._upcast)
         return type(value)(map(self._upcast_value, value)) if type(value) in (list, tuple) else value
+
+
+class _WithoutAutocast(TorchFunctionMode):
+    """Turns autocast off around each call, since the code may turn it on for itself."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+                stack.callback(torch.set_autocast_enabled, device, True)
+                torch.set_autocast_enabled(device, False)
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    with _WithoutAutocast(), UpcastMode(torch.float32, {}):
+        yield

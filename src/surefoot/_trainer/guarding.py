@@ -41,28 +41,28 @@ class Guarding:
             try:
                 yield
             except BaseException as error:
-                self._controller.raised(error, None, ends_run=True)
+                self._controller.errors.raised(error, None, ends_run=True)
                 raise
             finally:
                 state.guard = self._controller = None
 
     def batch_started(self, batch: Any, loss_fn: LossFunction) -> None:
         if self._controller:
-            self._controller.batch_started(batch, loss_fn)
+            self._controller.batches.started(batch, loss_fn)
 
     def batch_ended(self, *, closes_window: bool) -> bool:
         """Return whether the guard wants to stop. `raise_if_stopped` does that, after the callbacks have had a say."""
         if self._controller is None:
             return False
-        self._controller.batch_ended()
+        self._controller.batches.ended()
         if closes_window:
-            self._controller.data_ended()
+            self._controller.batches.data_ended()
         return self._controller.state.stop is not None
 
     def raise_if_stopped(self) -> None:
         """Raise the guard's stop, unless a callback has answered the fault by stopping the run itself."""
         if self._controller and not (self._state.stop_training and self._state.skipped):
-            self._controller.raise_if_stopped()
+            self._controller.state.raise_if_stopped()
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the guard's state."""

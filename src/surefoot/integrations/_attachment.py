@@ -108,7 +108,7 @@ class Attachment:
     def begin_batch(self, batch: Any, loss_fn: LossFunction | None) -> None:
         assert self._controller
         continues = self._controller.in_step
-        self._controller.batch_started(batch, loss_fn)
+        self._controller.batches.started(batch, loss_fn)
         for totals in () if continues else self._totals:
             totals.save()
 
@@ -121,12 +121,12 @@ class Attachment:
         ended = was_in_step and not controller.in_step
         for totals in self._totals if ended and controller.skipped else ():
             totals.restore()
-        controller.raise_if_stopped()
+        controller.state.raise_if_stopped()
         return ended
 
     def fail(self, error: BaseException) -> None:
         assert self._controller
-        self._controller.raised(error, None, ends_run=True)
+        self._controller.errors.raised(error, None, ends_run=True)
         if isinstance(error, TrainingDiverged) and self.checkpoints.last_good:
             error.args = (f"{error}\n  {self.checkpoints.advice()}",)
 

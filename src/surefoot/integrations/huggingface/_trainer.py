@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 
 from surefoot._distributed.parallel import SUPPORTED, unsupported_set_up
 from surefoot._patching import ignore, wrap
-from surefoot._state.sandbox import attributes_kept
+from surefoot._replay.objects import objects_kept
 
 # These step inside the backward pass, before a gradient can be judged.
 _EARLY_OPTIMIZERS = {"LayerWiseDummyOptimizer": "a layer-wise optimizer", "Lomo": "LOMO", "AdaLomo": "AdaLOMO"}
@@ -56,7 +56,7 @@ def muted(trainer: Any) -> Iterator[None]:
 
     TRL's trainers gather their metrics in `compute_loss`, and ranks do not replay equally often.
     """
-    with attributes_kept(trainer), ExitStack() as stack:
+    with objects_kept([trainer]), ExitStack() as stack:
         wrap(trainer, "log", ignore)  # undone with the other attributes
         for collective in ("gather", "gather_for_metrics", "reduce", "pad_across_processes"):
             stack.callback(wrap(trainer.accelerator, collective, _on_this_rank))

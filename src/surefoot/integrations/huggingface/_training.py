@@ -65,10 +65,10 @@ class GuardedTraining:
                 self._wrapped.callback(wrap(owner, name, self._closing_on_exception))
 
     def end_batch(self) -> None:
-        self._attachment.end(self._controller.batch_ended)
+        self._attachment.end(self._controller.batches.ended)
 
     def end_epoch(self) -> None:
-        self._attachment.end(self._controller.data_ended)
+        self._attachment.end(self._controller.batches.data_ended)
 
     def close(self) -> None:
         """Unwrap the trainer, except that it goes on refusing to save a model that is damaged."""
@@ -108,14 +108,14 @@ class GuardedTraining:
         share = step(model, inputs, num_items_in_batch)
         self._started = None
         if not trainer.is_deepspeed_enabled:  # which has made its update by now, from the loss of the backward pass
-            self._controller.observed("loss", share * trainer.current_gradient_accumulation_steps)
+            self._controller.passes.observed("loss", share * trainer.current_gradient_accumulation_steps)
         return share
 
     def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Follow a trainer that makes its inputs from the batch, as GRPO does by generating text."""
         started, self._started = self._started, None
         if started is not None and list(map(id, started)) != list(map(id, batch_tensors(inputs))):
-            self._controller.batch_replaced(inputs)
+            self._controller.batches.replaced(inputs)
         return compute(model, inputs, *args, **kwargs)
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surefoot._compat.lightning import LoggedValues, around_schedulers, logger_steps
 from surefoot._patching import wrap
-from surefoot._recording import Recording
+from surefoot._replay import RecordedStep
 from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan
 from surefoot.integrations._attachment import Attachment
@@ -46,7 +46,7 @@ class GuardedFit:
             scaler=getattr(trainer.precision_plugin, "scaler", None),
         )
         # Under DDP, Lightning sends one call of `forward` to `training_step`, so a recording of that call is of no use.
-        self._controller.keeps_recordings &= trainer.model is self._module
+        self._controller.passes.keeps_recordings &= trainer.model is self._module
         self._damage = DamageCheck(self._controller)
         self._keeper = CheckpointKeeper(trainer, attachment)
         self._wrapped, self._wrapped_saving = ExitStack(), ExitStack()
@@ -62,17 +62,17 @@ class GuardedFit:
 
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         # A manual step also runs the optimizers, so it is best replayed from its recording.
-        is_recorded = not self._module.automatic_optimization and self._controller.keeps_recordings
+        is_recorded = not self._module.automatic_optimization and self._controller.passes.keeps_recordings
         self._attachment.begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx))
 
     def end_batch(self) -> None:
-        self._end(self._controller.batch_ended)
+        self._end(self._controller.batches.ended)
 
     def end_epoch(self) -> None:
-        self._end(self._controller.data_ended)
+        self._end(self._controller.batches.data_ended)
 
     def begin_validation(self) -> None:
-        self._controller.model_needed()
+        self._controller.batches.model_needed()
 
     def end_validation_batch(self, output: Any, batch: Any, *indices: int) -> None:
         """Look for a NaN in the losses, and in what a callback monitors. Other metrics may be NaN by design."""
@@ -80,8 +80,8 @@ class GuardedFit:
         logged = [(name, value) for name, value in self._logged.of_validation() if "loss" in name or name in monitored]
         for name, value in (*logged, (None, loss_in(output))):
             if isinstance(value, Tensor) and value.numel() == 1 and has_nan(value):
-                replay = Recording(batch, partial(self._validation_value, name, indices), RNGState.capture())
-                return self._controller.evaluation_failed(f"{name or 'the loss'} is NaN", replay)
+                replay = RecordedStep(batch, partial(self._validation_value, name, indices), RNGState.capture())
+                return self._controller.actions.warn_of_evaluation(f"{name or 'the loss'} is NaN", replay)
         return None
 
     def close(self, *, together: bool) -> bool:
@@ -117,7 +117,7 @@ class GuardedFit:
 
     def _backward(self, backward: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # `on_before_backward` gets the loss only once a scaler has multiplied it.
-        self._controller.observed("loss", loss.detach() * self._trainer.accumulate_grad_batches)
+        self._controller.passes.observed("loss", loss.detach() * self._trainer.accumulate_grad_batches)
         return backward(loss, *args, **kwargs)
 
     def _save(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
@@ -125,7 +125,7 @@ class GuardedFit:
         if self._trainer.lightning_module is not self._module:
             return save(filepath, *args, **kwargs)
         if not self._controller.closed:
-            self._controller.model_needed()
+            self._controller.batches.model_needed()
         self._damage.refuse_damage(together=self._together, with_optimizers=not self.is_outdated())
         return self._keeper.save(partial(save, filepath, *args, **kwargs), filepath, together=self._together)
 

@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from surefoot._distributed.parallel import SUPPORTED, DataParallel
 from surefoot._patching import ignore, wrap
-from surefoot._state.sandbox import attributes_kept
+from surefoot._replay.objects import objects_kept
 
 # By name, since `pytorch_lightning` has classes of its own. The nearest base class decides.
 _SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy", "FSDPStrategy", "DeepSpeedStrategy"}
@@ -76,7 +76,7 @@ def muted(trainer: Trainer) -> Iterator[None]:
     """Keep extra calls of a step out of the loggers, the module's own tallies and DDP's reductions."""
     module = trainer.lightning_module
     with ExitStack() as stack:
-        stack.enter_context(attributes_kept(module))
+        stack.enter_context(objects_kept([module]))
         stack.enter_context(DataParallel(trainer.model or module).isolated())
         stack.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [DummyLogger() for _ in trainer.loggers]

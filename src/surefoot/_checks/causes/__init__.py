@@ -1,0 +1,1 @@
+"""The signs of each root cause. Each function takes the evidence on a step, and returns its cause or None."""

@@ -1,0 +1,98 @@
+"""Causes that lie in how the step is computed: nondeterminism, low precision, or an unsafe operation."""
+
+import math
+
+import torch
+
+from surefoot._checks.causes.learning_rate import DESTRUCTIVE_UPDATE
+from surefoot._checks.evidence import Evidence
+from surefoot._checks.wording import sentences
+from surefoot._compat.hooks import other_threads_may_draw
+from surefoot._records import RootCause
+
+_LARGEST_ORDINARY_OPERAND = 1e6
+
+
+def replays_differ(e: Evidence) -> RootCause | None:
+    return _nondeterministic("failed in one replay and not in another") if e.diagnosis.cause == "transient" else None
+
+
+def losses_differ(e: Evidence) -> RootCause | None:
+    """A replay that only differs from the step proves nothing, since the step may have run in another context."""
+    if e.finding.kind != "spike" or not e.is_exact or None in (losses := [e.own_loss, e.loss_of(e.batch)]):
+        return None
+    low, high = sorted(loss or 0.0 for loss in losses)
+    if not high - low > max(e.trend.margin, 0.5 * e.own_rise) or other_threads_may_draw():
+        return None
+    return _nondeterministic(f"gave a loss of {low:.4g} in one replay and {high:.4g} in another")
+
+
+def _nondeterministic(result: str) -> RootCause:
+    return RootCause(
+        kind="nondeterministic",
+        evidence=f"The same step, with the same inputs, weights and RNG state, {result}.",
+        fix="Try torch.use_deterministic_algorithms(True), run without custom kernels, and test the device.",
+        confirmed=True,
+    )
+
+
+def precision(e: Evidence) -> RootCause | None:
+    diagnosis = e.diagnosis
+    in_16_bits = e.history.uses(torch.float16) or e.history.uses(torch.bfloat16)
+    in_16_bits |= any("float16" in tensor.dtype for tensor in diagnosis.tensors)
+    if not (e.is_fault and in_16_bits) or diagnosis.phase == "parameter":
+        return None
+    if diagnosis.phase == "optimizer":
+        if not e.was_calm or not any(tensor.dtype == "float16" for tensor in diagnosis.tensors):
+            return None
+        evidence = "The update of fp16 weights was not finite, although the loss and the gradient were."
+        fix = "Keep the weights in float32 and use torch.autocast."
+        return RootCause(kind="precision", names=_place(e), evidence=evidence, fix=fix)
+    loss = e.loss_in_float32
+    if loss is None or loss == math.inf or loss - e.trend.best > 2 * e.trend.margin:
+        return None
+    return RootCause(
+        kind="precision",
+        names=_place(e),
+        evidence=f"The step fails only in 16 bits. In float32 it is healthy, with a loss of {loss:.4g}.",
+        fix=f"Compute {_operation(e)} in float32, or use bf16 where fp16 overflows.",
+        confirmed=diagnosis.reproduced is not False,
+    )
+
+
+def unsafe_op(e: Evidence) -> RootCause | None:
+    diagnosis = e.diagnosis
+    if not e.is_fault or not (e.finding.value == "error" or (diagnosis.op and diagnosis.phase != "optimizer")):
+        return None
+    operands = [abs(bound) for tensor in diagnosis.tensors for bound in (tensor.minimum, tensor.maximum) if bound]
+    if diagnosis.phase == "parameter" or max(operands, default=0.0) > _LARGEST_ORDINARY_OPERAND:
+        return None
+    if e.hint.mechanism == "nonfinite_constant":
+        return None
+    tested = e.good_batches is not None
+    fix = e.hint.fix or "keep its argument in range, or use a stable form of it."
+    return RootCause(
+        kind="unsafe_op",
+        names=_place(e),
+        evidence=sentences(
+            f"The step is undefined for some ordinary values, and {_operation(e)} has met one.",
+            "The loss was normal until now, and the last update was small." if e.weights_fail else e.on_good_batches,
+        ),
+        fix=fix[0].upper() + fix[1:],
+        confirmed=tested and e.weights_fail is False and bool(diagnosis.reproduced),
+    )
+
+
+def unsafe_op_on_weights(e: Evidence) -> RootCause | None:
+    """An ordinary update has carried a value over the edge of an operation's domain."""
+    if not e.was_calm or e.update_size > DESTRUCTIVE_UPDATE or e.good_batches is None:
+        return None
+    return unsafe_op(e)
+
+
+def _place(e: Evidence) -> tuple[str, ...]:
+    return tuple(filter(None, [e.diagnosis.module or e.diagnosis.tensor]))
+
+
+def _operation(e: Evidence) -> str:
+    return " in ".join(filter(None, [e.diagnosis.op or "the failing operation", e.diagnosis.module]))

@@ -1,0 +1,76 @@
+"""What an entry of the table declares, and what it returns."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from surefoot._checks.experiments import Experiments
+from surefoot._records import Rollback, RootCause
+from surefoot._records.root_cause import RootCauseKind
+from surefoot._step import Finding
+
+
+class When(enum.IntEnum):
+    #: A sum over the step's losses, gradients or state is not finite, or the scaler will drop the update.
+    NOT_FINITE = enum.auto()
+    #: Before each update that is no fault.
+    UPDATE = enum.auto()
+    #: Then too, if the layers have just been sampled. These checks may differ from rank to rank.
+    SAMPLE = enum.auto()
+    #: A sum over the results of an update is not finite.
+    RESULT_NOT_FINITE = enum.auto()
+    #: After each step that was applied.
+    STEP_END = enum.auto()
+    #: When the cause of a fault, a spike or a divergence is wanted.
+    CAUSE = enum.auto()
+
+
+class LiesIn(enum.Flag):
+    """What replays of this batch and of earlier ones have shown to be at fault."""
+
+    BATCH = enum.auto()
+    WEIGHTS = enum.auto()
+    #: Only the gradient is far out, or the bad batch is another rank's.
+    NEITHER = enum.auto()
+    ANY = BATCH | WEIGHTS | NEITHER
+
+
+@dataclass(frozen=True)
+class Check:
+    """`run(step, history)` returns a `Finding`, a `Suspicion` or None. It changes nothing in the run."""
+
+    run: Callable[..., Any]
+    when: When
+    #: What the run must have: "scaler", or several "ranks".
+    needs: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause(Check):
+    """`run(evidence)` returns a `RootCause` or None."""
+
+    when: When = When.CAUSE
+    #: None for the cause of an earlier step, which may be of any kind.
+    kind: RootCauseKind | None
+    #: Of the causes that fit, the highest is named. More specific evidence ranks higher.
+    rank: int
+    lies_in: LiesIn = LiesIn.ANY
+    rollback: Rollback = Rollback.HELPS
+    #: The kinds that its experiment leaves open. While one of those fits too, it is not confirmed.
+    leaves_open: tuple[RootCauseKind, ...] = ()
+    #: Whether the numbers can show it without a replay, at a jump of the loss.
+    shows_at_once: bool = False
+
+
+class Suspicion(NamedTuple):
+    """What only a replay can settle. If `test` finds nothing, `harm` is recorded as cleared."""
+
+    harm: str
+    test: Callable[[Experiments], Finding | None]
+    onset: int | None = None
+
+
+def warning(harm: str, cause: RootCause) -> Finding:
+    """Return the finding of a failure that leaves every value finite. `harm` is a clause."""
+    return Finding(kind="warning", harm=harm, root_cause=cause)

@@ -1,0 +1,60 @@
+"""Every check. A new one is a function and a line here."""
+
+from functools import partial
+
+from surefoot._checks import fp16, loss, nonfinite, silent, spikes
+from surefoot._checks.causes import computation, data, earlier, growth, learning_rate, state
+from surefoot._checks.check import Cause, Check, LiesIn, When
+from surefoot._records import Rollback
+
+BATCH, WEIGHTS, NEITHER = LiesIn.BATCH, LiesIn.WEIGHTS, LiesIn.NEITHER
+
+_bad_data = partial(Cause, kind="bad_data", rollback=Rollback.WITH_SAME_LR)
+_growth = partial(Cause, kind="growth", lies_in=WEIGHTS, rollback=Rollback.WITH_LOWER_LR)
+_high_lr = partial(Cause, kind="learning_rate", lies_in=WEIGHTS, rollback=Rollback.WITH_LOWER_LR)
+_nondeterministic = partial(Cause, kind="nondeterministic", rollback=Rollback.WITH_SAME_LR)
+_overwritten = partial(Cause, lies_in=BATCH | WEIGHTS, shows_at_once=True)
+# An overflow may also follow from one bad update, so one rollback is worth trying.
+_precision = partial(Cause, kind="precision", lies_in=BATCH | WEIGHTS, rollback=Rollback.ONCE)
+_stale = partial(Cause, kind="stale_gradients", lies_in=WEIGHTS | NEITHER, rollback=Rollback.NEVER)
+_unsafe_op = partial(Cause, kind="unsafe_op", rollback=Rollback.NEVER)
+
+CAUSES = (
+    _bad_data(data.nonfinite_input, rank=160),
+    _nondeterministic(computation.replays_differ, rank=150),
+    _bad_data(data.no_labels, rank=140),
+    _stale(earlier.stale_gradients, rank=130),
+    Cause(earlier.same_trouble, kind=None, rank=120, lies_in=WEIGHTS | NEITHER),
+    _growth(growth.unbounded_loss, rank=110),
+    _bad_data(
+        data.outlier, rank=100, lies_in=BATCH | NEITHER, leaves_open=("precision", "unsafe_op"), shows_at_once=True
+    ),
+    _overwritten(state.weights_changed, kind="weights_changed", rank=90),
+    _overwritten(state.state_does_not_fit, kind="optimizer_state", rank=80),
+    _precision(computation.precision, rank=70),
+    _unsafe_op(computation.unsafe_op, rank=60, lies_in=BATCH),
+    _unsafe_op(computation.unsafe_op_on_weights, rank=60, lies_in=WEIGHTS, leaves_open=("learning_rate", "growth")),
+    _nondeterministic(computation.losses_differ, rank=50, lies_in=BATCH),
+    _high_lr(learning_rate.overshoot, rank=40),
+    _high_lr(learning_rate.raised_learning_rate, rank=30),
+    _high_lr(learning_rate.large_updates, rank=20),
+    _growth(growth.steady_growth, rank=10),
+    _bad_data(data.bad_batch, rank=10, lies_in=BATCH),
+)
+
+CHECKS = (
+    Check(nonfinite.before_update, When.NOT_FINITE),
+    Check(nonfinite.after_update, When.RESULT_NOT_FINITE),
+    Check(spikes.gradient_spike, When.UPDATE),
+    Check(partial(loss.jump, CAUSES), When.UPDATE),
+    Check(fp16.scaler_is_stuck, When.UPDATE, needs="scaler"),
+    Check(silent.stale_gradients, When.SAMPLE),
+    Check(silent.replicas_differ, When.SAMPLE, needs="ranks"),
+    Check(silent.not_in_optimizer, When.SAMPLE),
+    Check(silent.standing_still, When.SAMPLE),
+    Check(silent.vanishing_gradients, When.SAMPLE),
+    Check(silent.missing_gradients, When.SAMPLE),
+    Check(loss.failed_start, When.STEP_END),
+    Check(loss.rise, When.STEP_END),
+    *CAUSES,
+)

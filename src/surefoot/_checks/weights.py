@@ -1,0 +1,50 @@
+"""The other weights that an experiment can run on. Each rank works out its own part of them from its history."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from surefoot._checks.history import History
+from surefoot._tensors.layouts import local
+
+Pairs = Iterator[tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class FromCopy:
+    """One of the history's copies, for all parameters or for those with these indices."""
+
+    copy: Literal["first_weights", "calm_weights", "sampled_weights"]
+    indices: tuple[int, ...] | None = None
+
+    def __call__(self, history: History) -> Pairs:
+        parameters, values = history.layers.parameters, getattr(history, self.copy).values
+        return ((parameters[index], values[index]) for index in self.indices or range(len(parameters)))
+
+
+@dataclass(frozen=True)
+class AfterPartOfUpdate:
+    """The weights as they would be after a fraction of the last update."""
+
+    fraction: float
+
+    def __call__(self, history: History) -> Pairs:
+        return ((p, local(p).detach() - (1 - self.fraction) * update) for p, update in history.exact_last_updates())
+
+
+@dataclass(frozen=True)
+class Perturbed:
+    """Random values of each parameter's own size, which also bring dead units back to life."""
+
+    indices: tuple[int, ...]
+
+    def __call__(self, history: History) -> Pairs:
+        for parameter in (history.layers.parameters[index] for index in self.indices):
+            size = (values := local(parameter).detach()).abs().float().mean().item()
+            noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(values.numel()), device="cpu")
+            noise *= size if 0 < size < math.inf else 0.1
+            yield parameter, noise if parameter.dim() > 1 else noise.abs()

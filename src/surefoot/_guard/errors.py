@@ -1,0 +1,85 @@
+"""Errors that a bad value causes. One in a step that will be skipped is withheld, and any other is explained."""
+
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from surefoot._diagnosis import suspects_of
+from surefoot._guard.passes import Passes
+from surefoot._guard.phases import Phases
+from surefoot._patching import own_calls
+from surefoot._recording import Recording, is_handled, recorder
+from surefoot._state.modules import parameters_in
+from surefoot._state.optimizer import gradients_of, parameters_of
+from surefoot._step import REJECTED
+from surefoot._tensors.scan import all_tensors_finite
+
+GUARDED: "WeakSet[Optimizer]" = WeakSet()
+
+
+class Errors:
+    """Listens to the recorder, to gradient clipping, and to whatever sees an exception leave the loop."""
+
+    def __init__(self, phases: Phases, passes: Passes) -> None:
+        self._phases, self._passes, self._components = phases, passes, phases.components
+        self._may_skip = phases.options.on_fault != "stop"
+
+    def invalid_argument(self, error: Exception, recording: Recording) -> bool:
+        """Take an error that a bad value has caused for a fault, if this is a training step that may be skipped."""
+        step, trains = self._phases.step, self._phases.trains_in_eval_mode or self._components.is_training()
+        is_between_batches = step.delimited and step.batch is None
+        if is_between_batches or not (self._may_skip and trains and torch.is_grad_enabled()):
+            return False
+        if not self._is_ours(recording) or is_handled(error):
+            return False
+        micro_batch = self._passes.micro_batch()
+        if micro_batch.error is None:
+            micro_batch.error = error.with_traceback(None)
+            micro_batch.recordings["error"] = recording
+            self._withhold(error)
+        return True
+
+    def clipping_failed(self, error: Exception, gradients: Any) -> bool:
+        """Return whether training can go on, since these non-finite gradients are of a step that will be skipped."""
+        ours = set(map(id, self._components.gradients()))
+        if not (self._may_skip and isinstance(gradients, list)) or ours.isdisjoint(map(id, gradients)):
+            return False
+        if is_handled(error):
+            return False
+        self._withhold(error)
+        return True
+
+    def raised(self, error: BaseException, recording: Recording | None, *, ends_run: bool = False) -> None:
+        """Explain an error that is on its way to the user, if it comes from a NaN. The loop may yet catch it."""
+        phases = self._phases
+        if own_calls.depth:
+            return
+        with recorder.paused():
+            if not isinstance(error, Exception):
+                phases.interrupted()
+            elif phases.step.phase is not REJECTED and (suspects := suspects_of(error)) is not None:
+                phases.interrupted()
+                ours = list(filter(self._is_ours, filter(None, [recording, *map(recorder.capture, suspects)])))
+                phases.actions.explain_error(phases.step, error, ours, may_go_on=not (ends_run or suspects))
+                if hasattr(error, "surefoot_incident"):  # a loop that catches it starts afresh
+                    recorder.restart()
+
+    def _is_ours(self, recording: Recording) -> bool:
+        return any(map(self._components.owns, recording.modules)) or recording.uses(self._components.parameters())
+
+    def _withhold(self, error: Exception) -> None:
+        """Until the step is over, keep an optimizer that no guard has from applying the bad gradients."""
+        parameters = set(map(id, [*self._components.parameters(), *parameters_in(self._components.model)]))
+
+        def check(optimizer: Optimizer, *_: object) -> None:
+            if optimizer in GUARDED or own_calls.depth:
+                return
+            if not all_tensors_finite(gradients_of(p for p in parameters_of(optimizer) if id(p) in parameters)):
+                handle.remove()
+                raise error
+
+        self._phases.forget_withheld_error()
+        self._phases.withheld_error = handle = register_optimizer_step_pre_hook(check)

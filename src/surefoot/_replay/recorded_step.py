@@ -1,0 +1,39 @@
+"""What the replayer runs: an adapter's batch and loss function, or the recording of a loop."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from surefoot._state.rng import RNGState
+
+
+class RecordedStep:
+    """A step that can be run again: start from `rng_state`, and call `loss_fn(model, inputs)`."""
+
+    _redraws = False
+
+    def __init__(self, inputs: Any, loss_fn: Callable[[Any, Any], Tensor], rng_state: RNGState) -> None:
+        self.inputs, self.loss_fn, self.rng_state = inputs, loss_fn, rng_state
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        """The outermost modules that `loss_fn` is known to call, in or outside the model."""
+        return []
+
+    @property
+    def code(self) -> list[Any]:
+        """The functions and modules that a replay runs, but for torch's own operations, and what it hands them."""
+        return [self.loss_fn]
+
+    @property
+    def gap(self) -> str | None:
+        """A clause that says how a replay may differ from the step, or None if it has the same inputs."""
+        return None
+
+    def redrawn(self, rng_state: RNGState) -> "RecordedStep":
+        """Return the same step with its random numbers drawn from another RNG state."""
+        twin = copy.copy(self)
+        twin.rng_state, twin._redraws = rng_state, True
+        return twin

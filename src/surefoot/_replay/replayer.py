@@ -1,0 +1,90 @@
+"""Decides who takes part in a replay: it communicates on no rank, or on all of them in step."""
+
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+from surefoot._distributed.parallel import ParallelModel
+from surefoot._failures import failures
+from surefoot._patching import own_calls
+from surefoot._replay.lockstep import Lockstep
+from surefoot._replay.recorded_step import RecordedStep
+from surefoot._replay.replays import Replays, Settings
+from surefoot._replay.side_effects import possible_side_effect
+from surefoot._replay.trials import OutOfStep, ReplayRefused
+
+logger = logging.getLogger("surefoot")
+
+T = TypeVar("T")
+#: By a label that means the same on every rank.
+Steps = Mapping[Any, RecordedStep]
+
+
+class Replayer:
+    """Answers questions. A question is a function that runs replays of some steps, and chooses each by the last.
+
+    `update_lands` says that the step in hand is applied, so that only code without side effects may run again.
+    `context` goes to a trial's `weights`.
+    """
+
+    def __init__(self, run: ParallelModel, *, is_enabled: bool = True, seconds: float = 300.0) -> None:
+        self._run, self._is_enabled, self._settings = run, is_enabled, Settings(run, seconds)
+        self._failure_level = logging.WARNING
+
+    @property
+    def is_running(self) -> bool:
+        return self._settings.is_running
+
+    def together(
+        self, question: Callable[[Replays], T], steps: Callable[[], Steps], *, update_lands: bool, context: Any = None
+    ) -> dict[int, T | None]:
+        """Return each rank's answer, or None where its question failed. All ranks call it together.
+
+        Each first asks by itself. If any then finds that its step communicates, all ask again in step.
+        """
+        ranks, found = self._run.ranks, self.contained(steps) or {}
+        if not self._run.parallel.sharded:
+            replays = self.alone(found, update_lands=update_lands, context=context)
+            reports = ranks.gather((self._ask(question, replays), replays.met_a_collective))
+            if not any(met for _, met in reports.values()):
+                return {rank: answer for rank, (answer, _) in reports.items()}
+        with self.in_step(found, update_lands=update_lands, context=context) as replays:
+            answer = self._ask(question, replays)
+        return ranks.gather(answer)
+
+    def alone(self, steps: Steps, *, update_lands: bool, context: Any = None) -> Replays:
+        """Return replays that need no other rank, and are refused at their first collective."""
+
+        def obstacle(label: Hashable) -> str | None:
+            return "the model is sharded" if self._run.parallel.sharded else self._obstacle(steps[label], update_lands)
+
+        return Replays(self._settings, steps, obstacle, context)
+
+    def in_step(self, steps: Steps, *, update_lands: bool, context: Any = None) -> Replays:
+        """Return replays in which all ranks take part. All must call this, and leave its `with` block."""
+        lockstep = Lockstep(self._run.ranks, steps, lambda step: self._obstacle(step, update_lands))
+        return Replays(self._settings, steps, lockstep.obstacle, context, lockstep)
+
+    def contained(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Return `work(*args)`, or None if it fails, which is logged and never reaches the run."""
+        try:
+            return work(*args)
+        except (ReplayRefused, OutOfStep) as interruption:
+            logger.debug("A replay was cut short: %r", interruption)
+        except failures():
+            message = "The step could not be diagnosed. It is still handled as the options say."
+            logger.log(self._failure_level, message, exc_info=True)
+            self._failure_level = logging.DEBUG
+        return None
+
+    def _ask(self, question: Callable[[Replays], T], replays: Replays) -> T | None:
+        with own_calls:
+            return self.contained(question, replays)
+
+    def _obstacle(self, step: RecordedStep, update_lands: bool) -> str | None:
+        sharding = self._run.parallel.sharding
+        if not self._is_enabled:
+            return "replays are turned off"
+        if update_lands and sharding.gathers and sharding.is_flat:
+            return "the model is sharded"
+        return possible_side_effect(step, self._run.model) if update_lands else None

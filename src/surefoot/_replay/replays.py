@@ -1,0 +1,166 @@
+"""Runs the replays of one question, within its time limit."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from surefoot._compat.dispatch import Call
+from surefoot._distributed.parallel import ParallelModel
+from surefoot._failures import failures, ignoring_failures
+from surefoot._replay.lockstep import Lockstep
+from surefoot._replay.recorded_step import RecordedStep
+from surefoot._replay.sandbox import Sandbox, sandboxed
+from surefoot._replay.trials import Observer, Outcome, OutOfStep, ReplayRefused, Trial, WouldCommunicate
+from surefoot._tensors.layouts import local
+from surefoot._tensors.losses import checked_loss
+from surefoot._tensors.scan import DeferredScalar, add, deferred, read, square_sum
+from surefoot._tensors.trees import copy_batch
+from surefoot._tensors.upcast import in_float32
+
+
+@dataclass
+class Settings:
+    """What a replayer shares with its replays."""
+
+    run: ParallelModel
+    seconds: float
+    is_running: bool = False
+
+
+class Replays:
+    """`Replayer` makes one for each question. Only `run` calls the user's code."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        steps: Mapping[Any, RecordedStep],
+        obstacle: Callable[[Hashable], str | None],
+        context: Any,
+        lockstep: Lockstep | None = None,
+    ) -> None:
+        self._settings, self._run, self._context, self._lockstep = settings, settings.run, context, lockstep
+        self.model, self.steps = settings.run.model, steps
+        #: FSDP1 and ZeRO 3 cannot be brought back from a pass that has ended halfway, as one on other inputs may.
+        self.can_vary_inputs = not (self._run.parallel.sharded and self._run.parallel.sharding.is_flat)
+        #: Returns a clause on why a step may not be replayed, or None.
+        self.obstacle = cache(obstacle)
+        self.count = 0
+        #: Why a replay was last refused.
+        self.refusal: str | None = None
+        self.met_a_collective = False
+        # The other ranks wait meanwhile, and must be far from their timeout when the answer comes.
+        self._seconds = min(settings.seconds, self._run.ranks.timeout / 4)
+        self._deadline = time.monotonic() + self._seconds
+        #: What has cut the running replay short. The user's code may have caught it.
+        self._interruption: Exception | None = None
+
+    def __enter__(self) -> "Replays":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):
+            self._take_part_until(None)
+
+    def run(
+        self, label: Hashable, *, observer: Observer | None = None, gradients_of: Sequence[Tensor] = (), **changes: Any
+    ) -> Outcome:
+        """Replay a step with the `changes` that a `Trial` has. Raise `ReplayRefused`, or what the step raises."""
+        trial = Trial(label, **changes)
+        try:
+            if obstacle := self.obstacle(label):
+                raise ReplayRefused(obstacle)
+            self._take_part_until(trial)
+            return self._replay(trial, observer or Observer(), gradients_of)
+        except ReplayRefused as refusal:
+            self.refusal = str(refusal)
+            self.met_a_collective |= isinstance(refusal, WouldCommunicate)
+            raise
+
+    def _take_part_until(self, wanted: Trial | None) -> None:
+        """Run the trials that other ranks have asked for first."""
+        while self._lockstep:
+            trial = self._lockstep.choose(wanted, is_late=time.monotonic() > self._deadline)
+            if trial == wanted:
+                return
+            if trial is None:
+                raise self._out_of_time()
+            with ignoring_failures():
+                self._replay(trial, Observer(), ())
+
+    def _out_of_time(self) -> ReplayRefused:
+        return ReplayRefused(f"the time limit of {self._seconds:.3g} seconds was reached")
+
+    def _replay(self, trial: Trial, observer: Observer, gradients_of: Sequence[Tensor]) -> Outcome:
+        step, self._interruption = self.steps[trial.label], None
+        self.count += 1
+        try:
+            self._settings.is_running = True
+            with self._run.parallel.isolated(), sandboxed(self.model, step, self._before_operation) as sandbox:
+                sandbox.set_gradients_aside(gradients_of)
+                sandbox.substitute(trial.weights(self._context) if trial.weights else ())
+                loss, own = self._passes(trial, step, sandbox, observer)
+                observer.conclude()
+                each = [square_sum([] if p.grad is None else [p.grad]) for p in gradients_of]
+                loss, own, *squares = read([loss, own, *each])
+                norms = [math.sqrt(square) / trial.loss_scale for square in (own, *squares)]
+                known = (None if p.grad is None else norm for p, norm in zip(gradients_of, norms[1:], strict=True))
+                outcome = Outcome(loss, norms[0], tuple(known), sandbox.uses_rng)
+        except failures():
+            if self._interruption is None:
+                raise
+        finally:
+            self._settings.is_running = False
+            if self._lockstep:
+                self._lockstep.end_trial()
+        if self._interruption:
+            raise self._interruption
+        return outcome
+
+    def _passes(
+        self, trial: Trial, step: RecordedStep, sandbox: Sandbox, observer: Observer
+    ) -> tuple[DeferredScalar, DeferredScalar]:
+        """Return the loss, and the square of this rank's own gradient norm."""
+        inputs, sharding = (trial.inputs or copy_batch)(step.inputs), self._run.parallel.sharding
+        squares: list[DeferredScalar] = []
+        with observer.watching(inputs):
+            try:
+                with in_float32() if trial.float32 else nullcontext():
+                    loss = checked_loss(step.loss_fn(self._run.given_model, inputs))
+            except failures() as error:
+                if self._interruption or not observer.observe_error(error):
+                    raise
+                return math.nan, 0.0
+            # In step, the other ranks need this one's part in the backward pass.
+            if (observer.observe_loss(loss) or self._lockstep) and trial.backward and loss.requires_grad:
+                # Isolated flat shards leave the gradients in place, and FSDP2 still averages them.
+                with (
+                    nullcontext() if sharding.is_flat else sharding.tapped(lambda own: squares.append(square_sum(own)))
+                ):
+                    leaves = sandbox.backward(loss if trial.loss_scale == 1 else loss * trial.loss_scale)
+                trained = (
+                    sharding.unreduced()
+                    if squares
+                    else [p.grad for p in self._run.trained(leaves) if p.grad is not None]
+                )
+                squares.append(square_sum(trained))
+        return deferred(local(loss).detach()), add(squares)
+
+    def _before_operation(self, call: Call) -> None:
+        try:
+            if self._interruption:
+                raise self._interruption
+            if time.monotonic() > self._deadline:
+                raise self._out_of_time()
+            if len(members := call.ranks()) > 1:
+                if self._lockstep is None or not set(members) <= set(self._run.ranks.members):
+                    raise WouldCommunicate("the step communicates with other ranks")
+                self._lockstep.before_collective(call, members)
+        except (ReplayRefused, OutOfStep) as interruption:
+            self._interruption = interruption
+            raise

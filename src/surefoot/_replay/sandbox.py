@@ -1,0 +1,183 @@
+"""Runs a step so that it changes nothing, without copying the model.
+
+Memory is copied only when the step is about to write to it, which for most models is a few small buffers.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+
+from surefoot._compat.dispatch import Call, OpDispatchMode, dense_parts, is_dense, tensors_in
+from surefoot._compat.graph import TRACING, gradient_set_aside, leaves_of
+from surefoot._compat.hooks import hooks_on
+from surefoot._compat.subclasses import local
+from surefoot._patching import own_calls
+from surefoot._replay.draws import drawing_from, with_own_generator
+from surefoot._replay.objects import objects_kept
+from surefoot._replay.recorded_step import RecordedStep
+from surefoot._state.modules import parameters_in
+
+
+class Sandbox:
+    """Collects, on `undo`, what puts back everything that a step changes.
+
+    Parameters are never written to, since a signal handler may be saving them. Operations get a copy in their place.
+    """
+
+    def __init__(self, undo: ExitStack, parameters: list[Tensor], before: Callable[[Call], None]) -> None:
+        self._undo, self._before = undo, before
+        self._parameters = WeakSet(_storages(parameters))
+        self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        #: The storages that the step made itself, and those that have been saved.
+        self._free_to_write: WeakSet[torch.UntypedStorage] = WeakSet()
+        self._saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        undo.callback(self._restore)
+        self._set_aside: set[int] = set()
+        self.uses_rng = False
+
+    def substitute(self, weights: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Have the step read other values for this rank's part of these parameters."""
+        for parameter, values in weights:
+            if not is_dense(part := local(parameter)):
+                raise TypeError(f"a {type(parameter).__name__} cannot be given other values")
+            self._parameters.add(part.untyped_storage())
+            part.data.copy_(values)
+
+    def backward(self, loss: Tensor) -> list[Tensor]:
+        """Run the backward pass without touching any `.grad`, and return the leaves that it reached."""
+        self.set_gradients_aside(leaves := leaves_of(loss))
+        loss.backward()
+        return leaves
+
+    def set_gradients_aside(self, leaves: Iterable[Tensor]) -> None:
+        """Start these leaves without a gradient, and give each its own back at the end."""
+        for leaf in leaves:
+            if id(leaf) not in self._set_aside and not nn.parameter.is_lazy(leaf) and leaf.is_leaf:
+                self._set_aside.add(id(leaf))
+                self._undo.enter_context(gradient_set_aside(leaf))
+
+    def handle(self, call: Call) -> Any:
+        """Run an operation, after saving whatever older memory or generator it will change."""
+        self._before(call)
+        if (generator := call.named.get("generator")) is not None:
+            self._undo.callback(generator.set_state, generator.get_state())
+        if call.op.is_random:
+            self.uses_rng, call = True, with_own_generator(call)
+        # The collectives that work in place do not declare it.
+        for storage in _storages(call.written() + tensors_in(call.op.is_collective and call.named.get("tensors"))):
+            if storage in self._parameters and storage not in self._copies:
+                self._copies[storage] = storage.clone()
+            elif storage not in self._free_to_write and storage not in self._parameters:
+                self._free_to_write.add(storage)
+                self._save(storage)
+        if self._copies and not call.op.is_view:
+            call = call.replace(self._on_copy)
+        result = call.run()
+        if not call.op.is_view and call.op.name != "lift_fresh":  # which may wrap an old NumPy array
+            self._free_to_write.update(_storages(tensors_in(result)))
+        return result
+
+    def _on_copy(self, tensor: Tensor) -> Tensor:
+        if not is_dense(tensor) or (storage := self._copies.get(tensor.untyped_storage())) is None:
+            return tensor
+        return tensor.new_empty(0).set_(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+
+    def _save(self, storage: torch.UntypedStorage) -> None:
+        # Memory that the step frees again is FSDP's, for gathered parameters. Its copies would add up to the model.
+        self._saved[:] = [pair for pair in self._saved if pair[0].nbytes()]
+        self._saved.append((storage, storage.clone()))
+
+    def _restore(self) -> None:
+        for storage, saved in reversed(self._saved):
+            if storage.nbytes():
+                if storage.nbytes() != saved.nbytes():
+                    storage.resize_(saved.nbytes())
+                storage.copy_(saved)
+
+
+def _storages(tensors: list[Tensor]) -> list[torch.UntypedStorage]:
+    return [part.untyped_storage() for tensor in tensors for part in dense_parts(tensor)]
+
+
+def _restore_data(tensor: Tensor, data: Tensor) -> None:
+    if not tensor.is_set_to(data):
+        tensor.data = data
+
+
+@contextmanager
+def assignments_undone(model: nn.Module, code: Iterable[object] = ()) -> Iterator[None]:
+    """Undo what the block does to a model's modules, its tensors' attributes, and what they and their hooks hold."""
+    parameters, modules = parameters_in(model), list(model.modules())
+    hooks = SimpleNamespace(hooks=[hooks_on(model), *filter(None, map(hooks_on, parameters))])
+    methods = [getattr(kind, "forward", None) for kind in set(map(type, modules))]
+    with objects_kept([*modules, *parameters, hooks], [*code, *methods]), ExitStack() as undo:
+        for tensor in (*parameters_in(model), *model.buffers()):
+            if not nn.parameter.is_lazy(tensor) and is_dense(tensor):
+                undo.callback(_restore_data, tensor, tensor.data)
+            if isinstance(tensor, nn.Parameter) and tensor.is_leaf:
+                undo.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
+        for module in model.modules():
+            if isinstance(module, torch.jit.ScriptModule) and hasattr(module, "training"):  # its state is in C++
+                for name, value in (("training", module.training), *module.named_buffers(recurse=False)):
+                    undo.callback(setattr, module, name, value)
+        yield
+
+
+class _EagerStance:
+    """Makes compiled code run eagerly. torch's stance is global, so the last thread to leave restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+#: Compiled code that once ran under a dispatch mode would stay uncompiled for good.
+eager_stance = _EagerStance()
+
+
+@contextmanager
+def gradients_enabled() -> Iterator[None]:
+    """Allow a backward pass whatever the caller's grad mode, and keep the guard from taking it for a step."""
+    with ExitStack() as undo:
+        undo.enter_context(own_calls)
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(torch.autograd.set_detect_anomaly(False))
+        # Inside a caller's autocast, cached casts of the weights would outlive their graph and their values.
+        torch.clear_autocast_cache()
+        undo.callback(torch.clear_autocast_cache)
+        yield
+
+
+@contextmanager
+def sandboxed(model: nn.Module, step: RecordedStep, before: Callable[[Call], None]) -> Iterator[Sandbox]:
+    """Allow a step, and undo it at the end, even if it raises. `before` sees each operation, and may refuse it.
+
+    It undoes every in-place write by a torch operation, to any tensor, and assignments to `.data`. The parameters
+    start with no gradient, and compiled code runs eagerly.
+    """
+    TRACING.require()
+    everything = nn.ModuleList([model, *step.modules])
+    with gradients_enabled(), eager_stance, assignments_undone(everything, step.code), ExitStack() as undo:
+        undo.enter_context(drawing_from(step.rng_state))
+        sandbox = Sandbox(undo, parameters_in(everything), before)
+        sandbox.set_gradients_aside(parameters_in(everything))
+        with OpDispatchMode(sandbox.handle):
+            yield sandbox

@@ -1,0 +1,120 @@
+"""Measures this rank's own gradients as a backward pass leaves them.
+
+Clipping by value would hide an infinity, clipping by norm the size of a spike, and averaging the rank at fault.
+"""
+
+import math
+import operator
+import sys
+from contextlib import AbstractContextManager
+
+from torch import Tensor
+
+from surefoot._compat.attributes import tensor_versions
+from surefoot._compat.backward_end import BACKWARD_END, at_end_of_backward
+from surefoot._state.components import TrainingComponents
+from surefoot._state.optimizer import gradients_of
+from surefoot._step import MicroBatch, StepState
+from surefoot._tensors.scan import DeferredScalar, add, all_tensors_finite, deferred, square_sum
+
+
+class PreClipMonitor:
+    """Reads the gradients after each backward pass, or waits for the norm if the loop clips by norm anyway."""
+
+    def __init__(self, components: TrainingComponents) -> None:
+        self._components = components
+        self._latest: BackwardPass | None = None
+        #: Where the latest pass's norm is to go, until it has been read.
+        self._waiting: tuple[StepState, MicroBatch] | None = None
+        self._clips_by_norm = False
+
+    def start(self, root: Tensor | None, *, is_scaled: bool) -> "BackwardPass":
+        if self._waiting:
+            self.catch_up()
+        return BackwardPass(self._components, root, self._latest, is_scaled=is_scaled)
+
+    def measure(self, backward: "BackwardPass", step: StepState, micro_batch: MicroBatch) -> None:
+        """Note the squared gradient norm of a pass that has ended: now, or by the next `catch_up`."""
+        self._latest, self._waiting = backward, (step, micro_batch)
+        step.gradients = micro_batch.gradients = 0.0
+        if backward.is_scaled or not self._clips_by_norm:
+            self.catch_up()
+
+    def take_norm(self, gradients: list[Tensor], norm: Tensor) -> None:
+        """Gradient clipping has computed a norm. A loop that does so is spared one read of its gradients."""
+        if self._latest and self._latest.take_norm(gradients, norm):
+            self.catch_up()
+            self._clips_by_norm = True
+
+    def catch_up(self) -> None:
+        if self._latest and self._waiting:
+            (step, micro_batch), self._waiting, self._clips_by_norm = self._waiting, None, False
+            micro_batch.gradients = self._latest.squared_norm()
+            step.gradients = None if step.gradients is None else micro_batch.gradients
+
+
+class BackwardPass:
+    """One backward pass, from just before it starts."""
+
+    def __init__(
+        self, components: TrainingComponents, root: Tensor | None, previous: "BackwardPass | None", *, is_scaled: bool
+    ) -> None:
+        self._components, self.is_scaled = components, is_scaled
+        self._before = gradients_of(components.leaves())
+        self._versions = tensor_versions(self._before) if self._before else []
+        self._parts: list[DeferredScalar] = []
+        #: What must be removed when the pass is over.
+        self.hook: AbstractContextManager[object] | None = None
+        self._sharding = sharding = components.parallel.sharding
+        is_zeroed = previous is not None and self._versions[:1] != previous._versions and components.ranks.size == 1
+        #: Whether the gradients of earlier passes have been cleared.
+        self.starts_afresh = (is_zeroed or not self._before) and not sharding.hides_gradients
+        if sharding.hides_gradients:
+            self.hook = sharding.tapped(self._measure)
+        elif components.ranks.size > 1 and root is not None and root.requires_grad and BACKWARD_END:
+            self.hook = at_end_of_backward(root, lambda: self._measure(components.gradients()))
+
+    def continue_from(self, earlier: DeferredScalar) -> None:
+        """Take the squared norm after the step's previous pass."""
+        if self._sharding.is_flat:
+            self._parts.append(earlier)
+
+    def reached_parameters(self) -> bool:
+        """Return whether the pass, now over, gave gradients to the guard's parameters."""
+        components = self._components
+        if self._sharding.hides_gradients:
+            if unreduced := self._sharding.unreduced():
+                self._measure(unreduced)
+            return bool(self._parts)
+        before, versions, self._before, now = self._before, self._versions, [], gradients_of(components.leaves())
+        self._versions = tensor_versions(now[:1])
+        if not before:
+            return bool(now)
+        return list(map(id, now)) != list(map(id, before)) or tensor_versions(now) != versions
+
+    def squared_norm(self) -> DeferredScalar:
+        if not self._parts:
+            self._measure(self._components.gradients())
+        return self._parts[0] if len(self._parts) == 1 else add(self._parts)
+
+    def take_norm(self, gradients: list[Tensor], norm: Tensor) -> bool:
+        """Use the norm that gradient clipping has computed, if it is of this pass's gradients, as they were left."""
+        components = self._components
+        if components.ranks.size > 1 or self.is_scaled or self._sharding.hides_gradients:
+            return False
+        ours = gradients_of(components.leaves())
+        is_ours = len(gradients) == len(ours) and (
+            all(map(operator.is_, gradients, ours)) or set(map(id, gradients)) == set(map(id, ours))
+        )
+        if not is_ours or tensor_versions(ours[:1]) != self._versions:
+            return False
+        total = deferred(norm)
+        if not self._parts and (isinstance(total, Tensor) or math.isfinite(total)):
+            self._parts.append(total * total)
+        return True
+
+    def _measure(self, gradients: list[Tensor]) -> None:
+        total = square_sum(gradients)
+        if isinstance(total, float) and total == math.inf and all_tensors_finite(gradients):
+            total = sys.float_info.max  # only the sum has overflowed, which on the CPU is free to find out
+        self._parts.append(total)
