@@ -167,6 +167,8 @@ class StepState:
     inherits_gradients: bool = False
     #: The latest squared gradient norm before clipping, which covers the earlier micro-batches too.
     gradients: DeferredScalar | None = None
+    #: The same after clipping, where that is known without reading the gradients again.
+    clipped_gradients: DeferredScalar | None = None
     #: Of the latest check, and of the optimizer that the history of the run follows.
     stats: StepStats | None = None
     metrics: StepMetrics | None = None

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from surefoot import Guard, load_incidents
 from surefoot._checks.spike_window import SpikeWindow
+from surefoot._checks.trend import LossTrend
+from surefoot._detect import Detector
 from surefoot._records import StepMetrics
 from tests.guard.rigs import plain
 
@@ -108,9 +110,12 @@ def test_a_gradient_is_judged_as_it_is_applied():
 
 
 def spikes(norms, losses):
-    monitor = SpikeWindow()
-    steps = [StepMetrics(step, loss, norm, None) for step, (norm, loss) in enumerate(zip(norms, losses, strict=True))]
-    return [metrics.step for metrics in steps if monitor.judge(metrics, metrics.grad_norm)]
+    window, trend, detector, found = SpikeWindow(), LossTrend(), Detector(), []
+    for step, (norm, loss) in enumerate(zip(norms, losses, strict=True)):
+        found += [step] * bool(window.judge(metrics := StepMetrics(step, loss, norm, None), norm, trend))
+        detector.update(step, loss, norm)
+        trend.add(metrics, detector)
+    return found
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -52,3 +52,8 @@ def replay(recording, model=None):
 def diagnose(model, recording, optimizer=None):
     recording.rng_state.restore()
     return surefoot.diagnose(model, recording.inputs, recording.loss_fn, optimizer=optimizer)
+
+
+def end_backward_pass():
+    with recorder.paused() as thread:
+        thread.backward_ended()

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from surefoot._recording import recorder
-from tests.recording.loops import listening, record, replay
+from tests.recording.loops import end_backward_pass, listening, record, replay
 
 
 def make_model():
@@ -192,7 +192,7 @@ def test_a_generators_output_outlives_the_discriminators_update():
     with listening():
         fake = generator(torch.randn(8, 4))
         critic(fake.detach()).sum().backward()
-        recorder.paused().backward_ended()
+        end_backward_pass()
         recorder.restart()
         loss = critic(fake).sum()
         recording = recorder.capture(loss)
@@ -207,7 +207,7 @@ def test_a_hidden_state_is_replayed_as_it_was_without_the_steps_before():
             out, hidden = model(torch.randn(5, 2, 3), hidden.detach())
             kept.append((loss := out.sum(), recorder.capture(loss)))
             loss.backward()
-            recorder.paused().backward_ended()
+            end_backward_pass()
     for loss, recording in kept:
         assert_same(replay(recording), loss)
         assert recording.gap is None
@@ -256,7 +256,7 @@ def test_logging_the_last_loss_is_no_gap_in_the_next_step():
         for _ in range(3):
             recording = recorder.capture(loss := model(torch.randn(8, 4)).sum())
             loss.backward()
-            recorder.paused().backward_ended()
+            end_backward_pass()
             recorder.restart()
             loss.item(), loss.detach().item()
     assert recording.gap is None

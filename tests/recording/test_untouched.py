@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torch.utils.data import DataLoader
 
 from surefoot._recording import recorder, tape
-from tests.recording.loops import Notes, listening, record, replay
+from tests.recording.loops import Notes, end_backward_pass, listening, record, replay
 
 PROBE = torch.zeros(1)
 
@@ -32,7 +32,7 @@ def train_step(model, x):
     loss = model(x).sum()
     recording = recorder.capture(loss)
     loss.backward()
-    recorder.paused().backward_ended()
+    end_backward_pass()
     return recording
 
 

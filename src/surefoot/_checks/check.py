@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from surefoot._checks.experiments import Experiments
 from surefoot._records import Rollback, RootCause
 from surefoot._records.root_cause import RootCauseKind
+from surefoot._state.components import TrainingComponents
 from surefoot._step import Finding
 
 
@@ -20,7 +21,7 @@ class When(enum.IntEnum):
     SAMPLE = enum.auto()
     #: A sum over the results of an update is not finite.
     RESULT_NOT_FINITE = enum.auto()
-    #: After each step that was applied.
+    #: After a step that was applied, if the run is starting or the detector has something to tell.
     STEP_END = enum.auto()
     #: When the cause of a fault, a spike or a divergence is wanted.
     CAUSE = enum.auto()
@@ -42,8 +43,8 @@ class Check:
 
     run: Callable[..., Any]
     when: When
-    #: What the run must have: "scaler", or several "ranks".
-    needs: str | None = None
+    #: Returns whether a run has what the check needs.
+    needs: Callable[[TrainingComponents], object] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,7 +102,7 @@ def _ruled_out(e: Evidence) -> str:
 
 def _is_harder_data(e: Evidence) -> bool:
     """Return whether the loss has risen because the data has become harder, and the model is coping with it."""
-    trend, onset, now = e.trend, e.finding.onset or 0, e.recent_loss
+    trend, onset, now = e.trend, e.finding.onset or 0, e.trend.recent_loss
     if e.lies_in is not LiesIn.BATCH or e.outlier or now is None:
         return False
     since = [metrics.loss for metrics in trend.recent if metrics.step > onset and metrics.loss is not None]
@@ -117,7 +117,7 @@ def _is_harder_data(e: Evidence) -> bool:
 
 def _is_restart(e: Evidence) -> bool:
     """Return whether a schedule has gone back up to a rate at which the run has learned before, and learns on."""
-    trend, lr, now = e.trend, e.metrics.lr or 0.0, e.recent_loss
+    trend, lr, now = e.trend, e.metrics.lr or 0.0, e.trend.recent_loss
     earlier = e.history.stale or (e.history.trouble and e.history.trouble[1])
     if now is None or (earlier and earlier.kind != "learning_rate"):
         return False

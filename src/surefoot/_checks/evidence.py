@@ -54,17 +54,12 @@ class Evidence:
         self.diagnosis = finding.diagnosis or Diagnosis()
         self.hint = Hint.of(self.diagnosis.hint)
         self.is_fault = finding.kind == "fault"
-        loss = self.recent_loss if finding.kind == "divergence" else metrics.loss
+        loss = self.trend.recent_loss if finding.kind == "divergence" else metrics.loss
         #: How far the loss is above the run's best.
         self.rise = math.inf if self.is_fault else 0.0 if loss is None else loss - self.trend.best
         # Only a backward pass shows a fault that leaves the loss finite.
         needs_backward = self.is_fault and batch is not None and math.isfinite(batch.loss)
         self._gradients_of = parameters_of(history.optimizer) if needs_backward else []
-
-    @property
-    def recent_loss(self) -> float | None:
-        losses = [metrics.loss for metrics in list(self.trend.recent)[-5:] if metrics.loss is not None]
-        return median(losses) if losses else None
 
     @property
     def is_exact(self) -> bool:

@@ -20,7 +20,7 @@ from surefoot._checks.trend import LossTrend
 from surefoot._checks.updates import last_updates
 from surefoot._compat import foreach
 from surefoot._compat.graph_dtypes import dtypes_behind
-from surefoot._detect import Event
+from surefoot._detect import Detector, Event
 from surefoot._options import Options
 from surefoot._records import RootCause, StepMetrics
 from surefoot._replay import RecordedStep
@@ -38,7 +38,7 @@ _EARLIER_BATCH_BYTES = 64 * 2**20
 _SMALL_MODEL_BYTES = 4 * 2**20
 _DENSE_STEPS = 12
 #: The backward passes whose graphs are searched for 16-bit values.
-_PASSES_WITH_GRAPH_SEARCH = (1, 8)
+_PASSES_WITH_GRAPH_SEARCH = (1, 6)
 
 
 class Batch:
@@ -92,6 +92,8 @@ class History:
         self._optimizer, self._known = weakref.ref(optimizer), known
         self.layers = LayerMonitor(components.ranks.size, components.parameters()[0].device)
         self.sampled_step: int | None = None
+        #: The guard's own takes its place if this is the optimizer whose loss the guard judges.
+        self.detector = Detector()
         self.trend, self.spikes = LossTrend(), SpikeWindow()
         #: Of the latest check before an update, and what the detector made of the latest step.
         self.metrics = StepMetrics(-1, None, None, None)
@@ -146,9 +148,6 @@ class History:
         assert optimizer is not None  # a history is dropped with its optimizer
         return optimizer
 
-    def has(self, need: str) -> bool:
-        return {"scaler": self.components.scaler is not None, "ranks": self.components.ranks.size > 1}[need]
-
     def uses(self, dtype: torch.dtype) -> bool:
         # A compiled model's graph does not show its dtypes.
         return dtype in self._dtypes or (dtype is torch.float16 and self.components.scaler is not None)
@@ -164,21 +163,21 @@ class History:
         return {} if self.components.parallel.sharding.is_flat else {key: each for key, each in found.items() if each}
 
     def backward_starting(self, loss: Tensor | None) -> None:
+        """Call it when a sample is due. Those of the first steps also search the graph for 16-bit values."""
         self._backward_passes += 1
         if self._backward_passes in _PASSES_WITH_GRAPH_SEARCH and loss is not None:
-            self._dtypes.update(
-                self.contained(dtypes_behind, loss) or (), [p.dtype for p in self.components.parameters()]
-            )
-        if self.layers.is_due:
-            self.contained(self.layers.backward_starting)
+            self._dtypes.update(self.contained(dtypes_behind, loss) or ())
+            self._dtypes.update([parameter.dtype for parameter in self.components.parameters()])
+        self.contained(self.layers.backward_starting)
 
     def measure(self) -> dict[str, Any]:
         """Return the slots for the check before an update, without a sync."""
         return {"pending": bool(self.pending)} | ({"layers": self._sample()} if self.layers.is_due else {})
 
-    def note_stats(self, metrics: StepMetrics, slots: Mapping[str, Any], *, is_fault: bool) -> None:
+    def note_stats(
+        self, optimizer: Optimizer, metrics: StepMetrics, slots: Mapping[str, Any], *, is_fault: bool
+    ) -> None:
         """Take the slots back, before anything is done about the step."""
-        optimizer = self.optimizer
         self.metrics, self._lr = metrics, slots["all_lrs"] / len(optimizer.param_groups)
         self._lrs = list(map(methodcaller("get", "lr"), optimizer.param_groups))
         self.any_rank_has_pending = bool(slots["pending"])
@@ -219,6 +218,7 @@ class History:
     def forget_normal_levels(self) -> None:
         self.rewarmed_lr, self.trouble, self.has_diverged = 0.0, None, False
         self.concluded.clear()
+        self.detector = Detector()
         self.trend, self._state = LossTrend(), (self.optimizer.state, bool(self.optimizer.state))
         self.good_batches.clear()
         self.first_batch = self.last_batch = self.first_weights = self.calm_weights = self.sampled_weights = None
@@ -226,7 +226,9 @@ class History:
 
     def accept_rise(self) -> None:
         """Take the present loss as usual, and the batches that come next as the good ones."""
-        self.trend.accept_rise()
+        self.detector.accept_rise(loss := self.trend.recent_loss or 0.0)
+        self.trend.level = loss
+        self.trend.follow(self.detector)
         self.good_batches.clear()
         self.calm_weights = self.trouble = None
         self.layers.sample_densely(2)
@@ -310,8 +312,8 @@ class History:
             return ((p, local(p).detach().float() - old) for p, old in pairs if p.requires_grad)
         return self.last_updates()
 
-    def _note_lrs(self, lrs: list[Any]) -> None:
-        scheduled = self.optimizer.param_groups[0].get("lr")
+    def _note_lrs(self, optimizer: Optimizer, lrs: list[Any]) -> None:
+        scheduled = optimizer.param_groups[0].get("lr")
         scale = 1.0 if lrs[0] is scheduled or not scheduled else float(lrs[0]) / float(scheduled)
         if self.trend.recent and scale > self._lr_scale > 0:
             raised = (self.rewarmed_lr or self.trend.recent[-1].lr or 0.0) * scale / self._lr_scale
@@ -320,18 +322,17 @@ class History:
         has_tensors = Tensor in map(type, lrs)  # a scheduler writes to those in place
         self._last_lrs = [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs] if has_tensors else lrs
 
-    def note_update(self, step: StepState) -> None:
+    def note_update(self, step: StepState, optimizer: Optimizer) -> None:
         """Take in an update that has been applied. The groups hold the scheduled rates again by now."""
         metrics = self.metrics
         self.layers.count_update(self._lr)
-        self._note_lrs(self._lrs)
-        is_calm = metrics.loss is not None and self.trend.is_calm(metrics.loss)
-        self.trend.add(metrics)
+        self._note_lrs(optimizer, self._lrs)
         self.last_batch = batch = Batch(step)
-        if self.trend.steps == 1 or not self.trend.is_starting:
+        if not (self.trend.steps and self.trend.is_starting):
             self.first_batch = batch if self.trend.is_starting and 2 * batch.nbytes <= _EARLIER_BATCH_BYTES else None
         # A batch that is too large to keep is the good one for as long as it is the last.
-        if (self._wants_good_batch or self._is_over_budget) and is_calm:
+        is_wanted = self._wants_good_batch or self._is_over_budget
+        if is_wanted and metrics.loss is not None and self.trend.is_calm(metrics.loss):
             self._wants_good_batch = False
             self.good_batches.extend([batch] * (batch.recording is not None))
         elif not self._is_over_budget:
@@ -339,6 +340,12 @@ class History:
         while self.good_batches and self.good_batches[0] is not batch and self._kept_bytes() > _EARLIER_BATCH_BYTES:
             self.good_batches.popleft()
         self._is_over_budget = self._kept_bytes() > _EARLIER_BATCH_BYTES
+
+    def note_step(self, metrics: StepMetrics) -> None:
+        """Have the baseline take in a step that is over."""
+        step, loss, grad_norm, _ = metrics
+        self.event = None if loss is None else self.detector.update(step, loss, grad_norm)
+        self.trend.add(metrics, self.detector)
 
     def _kept_bytes(self) -> int:
         return sum(batch.nbytes for batch in {*self.good_batches, self.first_batch} if batch)

@@ -53,13 +53,13 @@ class Checks:
     def before_update(self, step: StepState, history: History) -> Iterator[Finding]:
         """Yield each finding before the next check runs, and stop if the caller has rejected the step over it."""
         for check in _DUE[When.UPDATE]:
-            if (check.needs is None or history.has(check.needs)) and (found := check.run(step, history)):
+            if (check.needs is None or check.needs(self._components)) and (found := check.run(step, history)):
                 yield from self._settled(found, step, history)
                 if step.rejection:
                     return
         # What a sample shows waits until a step's collective has told the other ranks that there is something.
         for check in _DUE[When.SAMPLE] if history.sampled_step == step.number else ():
-            if check.needs is None or history.has(check.needs):
+            if check.needs is None or check.needs(self._components):
                 history.pending += filter(None, [history.contained(check.run, step, history)])
         if history.any_rank_has_pending or (history.pending and self._components.ranks.size == 1):
             pending, history.pending = history.pending, []
@@ -146,7 +146,8 @@ class Checks:
 
     def backward_starting(self, loss: Tensor | None) -> None:
         for history in list(self.histories.values()) or [self.history_of(None)]:
-            history.backward_starting(loss)
+            if history.layers.is_due:
+                history.backward_starting(loss)
 
     def forget_normal_levels(self) -> None:
         """Start to learn what is usual again, as after a rollback or a change of data."""

@@ -94,14 +94,14 @@ def standing_still(step: StepState, history: History) -> Finding | None:
     """The optimizer holds the parameters, but its updates are zero or are rounded away."""
     if not (window := _window(history)):
         return None
-    updates = sum(sample.updates for sample in window[1:])
+    updates = sum([sample.updates for sample in window[1:]])
     rates = [sample.lr_sum / sample.updates for sample in window[1:] if sample.updates]
     moved = np.max([sample.moved for sample in window[1:]], axis=0)
-    peak = max((sample.lr_sum / sample.updates for sample in history.layers.samples if sample.updates), default=0)
+    peak = max([sample.lr_sum / sample.updates for sample in history.layers.samples if sample.updates], default=0)
     trained = _always_has_gradient(window) & history.is_held()
     if updates < _STEPS_OF_PATIENCE / 2 or not trained.any():
         return None
-    if not all(group.get("lr") is not None for group in history.optimizer.param_groups):
+    if None in [group.get("lr") for group in history.optimizer.param_groups]:
         return None
     harm, since = "the weights have stopped changing", f"since step {history.shown(window[0].step)}"
     # The end of a long decay is as low, but it is only a small part of its run.

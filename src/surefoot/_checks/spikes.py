@@ -5,9 +5,6 @@ from surefoot._step import Finding, StepState
 
 
 def gradient_spike(step: StepState, history: History) -> Finding | None:
-    stats = step.stats
-    return (
-        history.spikes.judge(stats.metrics, stats.applied_norm)
-        if stats and stats.is_new and not stats.overflow
-        else None
-    )
+    if not ((stats := step.stats) and stats.is_new) or stats.overflow:
+        return None
+    return history.spikes.judge(stats.metrics, stats.applied_norm, history.trend)

@@ -1,6 +1,7 @@
 """Every check. A new one is a function and a line here."""
 
 from functools import partial
+from operator import attrgetter
 
 from surefoot._checks import fp16, loss, nonfinite, silent, spikes
 from surefoot._checks.causes import computation, data, earlier, growth, learning_rate, state
@@ -47,9 +48,9 @@ CHECKS = (
     Check(nonfinite.after_update, When.RESULT_NOT_FINITE),
     Check(spikes.gradient_spike, When.UPDATE),
     Check(partial(loss.jump, CAUSES), When.UPDATE),
-    Check(fp16.scaler_is_stuck, When.UPDATE, needs="scaler"),
+    Check(fp16.scaler_is_stuck, When.UPDATE, needs=attrgetter("scaler")),
     Check(silent.stale_gradients, When.SAMPLE),
-    Check(silent.replicas_differ, When.SAMPLE, needs="ranks"),
+    Check(silent.replicas_differ, When.SAMPLE, needs=lambda run: run.ranks.size > 1),
     Check(silent.not_in_optimizer, When.SAMPLE),
     Check(silent.standing_still, When.SAMPLE),
     Check(silent.vanishing_gradients, When.SAMPLE),

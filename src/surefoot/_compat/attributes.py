@@ -1,6 +1,7 @@
 """Small facts about tensors, optimizers, scalers and groups that torch keeps in private attributes."""
 
 import itertools
+import sys
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from surefoot._compat.hooks import package_of
 from surefoot._compat.probing import Feature
 
 VERSIONS = Feature(
@@ -38,10 +40,12 @@ def step_hook_count(optimizer: Optimizer) -> int:
         return -1
 
 
-def run_last(hook: RemovableHandle) -> None:
-    """Move a hook behind those that were registered after it."""
+def run_last(hook: RemovableHandle) -> bool:
+    """Move an optimizer's pre-hook behind later ones. Return whether only surefoot's hooks run before a step."""
     if (hooks := hook.hooks_dict_ref()) and len(hooks) > 1 and hook.id in hooks:
         hooks.move_to_end(hook.id)
+    shared = getattr(sys.modules[Optimizer.__module__], "_global_optimizer_pre_hooks", {None: None})
+    return len(hooks or ()) == 1 and (not shared or {"surefoot"}.issuperset(map(package_of, shared.values())))
 
 
 def sequence_number(group: Any, device: torch.device) -> int | None:

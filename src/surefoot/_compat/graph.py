@@ -18,7 +18,7 @@ CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 
 def _probe() -> None:
     dispatch.probe()
-    _ = engine_code(), nodes_made(), accumulating_leaf()
+    _ = engine_code(), torch._C._autograd._get_sequence_nr(), accumulating_leaf()
     _ = torch._C._functions.AccumulateGrad._sequence_nr, Tensor._post_accumulate_grad_hooks  # type: ignore[attr-defined, misc]
 
 
@@ -30,9 +30,8 @@ def engine_code() -> CodeType:
     return inspect.unwrap(torch.autograd.graph._engine_run_backward).__code__
 
 
-def nodes_made() -> int:
-    """Return how many graph nodes this thread has made. A node is made before its operation runs."""
-    return torch._C._autograd._get_sequence_nr()
+#: Returns how many graph nodes this thread has made. A node is made before its operation runs.
+nodes_made: Any = getattr(torch._C._autograd, "_get_sequence_nr", None)
 
 
 def running_node() -> Any:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -10,17 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+# `probe` finds out whether these are there.
+mode_depth: Any = getattr(torch._C, "_len_torch_function_stack", None)
+push_mode: Any = getattr(torch._C, "_push_on_torch_function_stack", None)
+pop_mode: Any = getattr(torch._C, "_pop_torch_function_stack", None)
+
 
 def set_mode(mode: TorchFunctionMode, *, on: bool) -> None:
     """Take a mode off this thread's stack, or put it below the others, which each pop the top when they end."""
     others = []
-    for _ in range(torch._C._len_torch_function_stack()):
-        if (other := torch._C._pop_torch_function_stack()) is not mode:
+    for _ in range(mode_depth()):
+        if (other := pop_mode()) is not mode:
             others.append(other)
     if on:
         others.insert(len(others) - any(map(_is_default_device, others[-1:])), mode)
     for each in reversed(others):
-        torch._C._push_on_torch_function_stack(each)
+        push_mode(each)
 
 
 def _is_default_device(mode: TorchFunctionMode) -> bool:
@@ -38,7 +44,9 @@ def detached(tensor: Tensor, *, copy: bool) -> Tensor:
     if torch._C._len_torch_dispatch_stack():
         with without_dispatch_modes():
             return detached(tensor, copy=copy)
-    return tensor.detach().clone() if copy else tensor.detach()
+    if copy:
+        return tensor.detach().clone() if tensor.requires_grad else tensor.clone()
+    return tensor.detach()
 
 
 def version(tensor: Tensor) -> int:
@@ -46,6 +54,8 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+#: The same, for a tensor that is known to be no inference tensor.
+counted_version: Callable[[Tensor], int] = attrgetter("_version")
 #: Whether two tensors have one storage.
 shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 

@@ -32,6 +32,8 @@ class Baseline:
     def open(self, loss: float) -> None:
         """Take one of the first losses. Their medians start the estimates, as any one may be wild."""
         self.opening.append(loss)
+        if len(self.opening) == 1:
+            self.start = self.level = self.loss = loss
         if len(self.opening) == _OPENING_ROWS:
             self.rows, self.latest = _OPENING_ROWS, loss
             self.start = self.level = self.loss = median(self.opening)
@@ -59,6 +61,12 @@ class Baseline:
         """Return the rise above which a row is high."""
         return max(2 * self.noise, 0.04 * self._size(), 0.02 * self._progress(), 0.1 * self._excess_progress())
 
+    def jump_threshold(self) -> float:
+        """Return the rise that is more than noise and more than a hard batch."""
+        if not self.rows:
+            return 4 * abs(self.loss)
+        return max(6 * self.noise, 0.25 * self._size(), 0.1 * (self.opening[0] - self.loss))
+
     def divergence_threshold(self) -> float:
         """Return the rise that counts as having lost the run's progress."""
         return max(4 * self.noise, self._size(), 0.5 * self._progress(), self.max_benign_rise)
@@ -78,7 +86,7 @@ class Baseline:
     def _size(self) -> float:
         """Return the loss's magnitude, unless its movement is so much smaller that it must be an offset."""
         size = abs(self.loss)
-        return min(size, max(4 * self._progress(), 200 * self.noise, size / 100)) or sys.float_info.min
+        return min(size, max(4 * (self.start - self.loss), 200 * self.noise, size / 100)) or sys.float_info.min
 
     def _excess_progress(self) -> float:
         """Return the progress that dwarfs the loss. Near zero, ten times the loss is still a small loss."""

@@ -42,14 +42,14 @@ class Detector:
 
     def reset(self) -> None:
         """Forget the run so far, as after a change of data or of the loss."""
-        self._baseline = Baseline()
+        self.baseline = Baseline()
         self._steps = _Steps()
         self._rise: LossRise | None = None
         self._outage: _Outage | None = None
 
     def accept_rise(self, loss: float) -> None:
         """End the present rise, and take `loss` as normal. The progress since the start is still known."""
-        baseline, self._rise = self._baseline, None
+        baseline, self._rise = self.baseline, None
         baseline.loss = baseline.level = baseline.latest = loss
         self._steps.calm = self._steps.latest
 
@@ -71,7 +71,7 @@ class Detector:
         """Return a copy of the state, made of numbers, lists and dicts."""
         return {
             "version": _STATE_VERSION,
-            "baseline": _renamed(asdict(self._baseline), _STORED_KEYS),
+            "baseline": _renamed(asdict(self.baseline), _STORED_KEYS),
             "steps": asdict(self._steps),
             "excursion": _renamed(asdict(self._rise), _STORED_KEYS) if self._rise else {},
             "outage": asdict(self._outage) if self._outage else {},
@@ -81,13 +81,13 @@ class Detector:
         """Go on exactly as the detector that gave this state would have."""
         if (version := state.get("version")) != _STATE_VERSION:
             raise ValueError(f"The detector's state has version {version!r}; this one reads {_STATE_VERSION}.")
-        self._baseline = Baseline(**_renamed(deepcopy(state["baseline"]), _FIELDS))
+        self.baseline = Baseline(**_renamed(deepcopy(state["baseline"]), _FIELDS))
         self._steps = _Steps(**state["steps"])
         self._rise = LossRise(**_renamed(state["excursion"], _FIELDS)) if state["excursion"] else None
         self._outage = _Outage(**state["outage"]) if state["outage"] else None
 
     def _finite(self, step: int, loss: float, grad_norm: float) -> Event | None:
-        baseline, steps = self._baseline, self._steps
+        baseline, steps = self.baseline, self._steps
         gap, steps.latest = step - steps.latest, step
         if not baseline.rows:
             if not baseline.opening:
@@ -108,7 +108,7 @@ class Detector:
 
     def _judge(self, loss_rise: LossRise, step: int, loss: float, grad_norm: float, gap: int) -> Event | None:
         """Weigh a row of a rise against the baseline, which stands still until the rise ends."""
-        baseline = self._baseline
+        baseline = self.baseline
         rise, threshold = loss - baseline.loss, baseline.high_threshold()
         loss_rise.vote(rise, threshold)
         if not loss_rise.votes:
@@ -133,7 +133,7 @@ class Detector:
         return self._event("non_finite", step, onset, loss)
 
     def _event(self, kind: Kind, step: int, onset: int, loss: float) -> Event:
-        return Event(kind, step, onset, loss, self._baseline.loss if self._baseline.rows else math.nan)
+        return Event(kind, step, onset, loss, self.baseline.loss if self.baseline.rows else math.nan)
 
 
 def _renamed(values: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:

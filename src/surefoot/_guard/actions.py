@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from surefoot._checks import When, evaluation
+from surefoot._detect import Detector
 from surefoot._errors import TrainingDiverged
 from surefoot._guard.diagnoser import Diagnoser, micro_batch_of
 from surefoot._guard.lost_run import PATIENCE_MINUTES, LostRun
@@ -74,19 +75,23 @@ class ActionRunner:
         if self.lost_run:
             self.lost_run.note_update(is_past_limits=state.skips.is_past_limits(self._options))
         self._last_good = step.micro_batches[-1] if step.micro_batches else None
-        if metrics is None:  # another optimizer's turn, with another loss
+        key = state.followed or (step.updated[0] if step.updated and self._components.has_one_optimizer else None)
+        followed = (key and self._checks.histories.get(key)) or self._checks.history_of(None)
+        for history in filter(None, map(self._checks.histories.get, step.updated)):
+            if history is not followed:  # it may have another loss
+                history.detector = Detector() if history.detector is state.detector else history.detector
+                history.note_step(history.metrics)
+        if metrics is None:
             return
         state.lr_backoff.count_update()
         state.log.history.append(metrics)
-        if metrics.loss is None or self._options.on_divergence == "ignore":
-            return
-        history = self._checks.history_of(state.followed() if state.followed else None)
-        history.event = state.detector.update(metrics.step, metrics.loss, metrics.grad_norm)
-        for finding in self._checks.run(When.STEP_END, step, history):
+        if is_judged := self._options.on_divergence != "ignore":
+            followed.detector = state.detector
+        followed.note_step(metrics)
+        is_due = is_judged and metrics.loss is not None and (followed.event or followed.trend.is_starting)
+        for finding in self._checks.run(When.STEP_END, step, followed) if is_due else ():
             if finding.kind == "divergence":
-                finding = self._checks.investigate(step, finding, history, update_lands=True)
-                if not finding.harmful:
-                    state.detector.accept_rise(metrics.loss)
+                finding = self._checks.investigate(step, finding, followed, update_lands=True)
             elif finding.cleared_by is None and state.spike_has_just_landed:
                 continue
             self.carry_out(step, *self.consider(step, finding))

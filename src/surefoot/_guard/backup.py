@@ -38,7 +38,7 @@ class StepBackup:
         self.is_exact, self._scaler = exact, None
         self._updates.clear()
         components.buffers.save()
-        if components.given_schedulers:
+        if components.were_schedulers_given:
             self._schedulers = [clone_tree(scheduler.state_dict()) for scheduler in components.given_schedulers]
             self._settings = [group_settings(optimizer) for optimizer in components.optimizers]
 

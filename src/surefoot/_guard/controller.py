@@ -69,7 +69,7 @@ class StepController:
                 phases.finish_update(optimizer)
 
                 # 5. End the step, unless its iteration goes on. The detector then takes the loss.
-                self.batches.current().after_update()
+                boundaries.after_update()
             except BaseException:
                 phases.abandon_update()
                 raise

@@ -36,6 +36,8 @@ class Listener(Protocol):
 class _Thread(threading.local):
     #: The losses that a scaler has multiplied since the last backward pass, each with its result.
     scaled: tuple[tuple[Tensor, Tensor], ...] = ()
+    #: What `clip_grad_norm_` has just computed.
+    l2_norm: Tensor | None = None
 
 
 _MAX_SCALED_LOSSES = 8
@@ -59,7 +61,7 @@ def listener_of(optimizer: object) -> Listener | None:
 def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
     if own_calls.depth or in_backward_pass():
         return backward(tensors, grad_tensors, *args, **kwargs)
-    with (thread := recorder.paused()):
+    with recorder.paused() as thread:
         if thread.runs_other_model:
             _thread.scaled = ()
             backward(tensors, grad_tensors, *args, **kwargs)
@@ -102,12 +104,23 @@ def _total_norm(
         ):
             raise
         norm = total_norm(tensors, norm_type)
-    if norm_type == 2 and isinstance(tensors, list) and not (own_calls.depth or torch.compiler.is_compiling()):
+    if not torch.compiler.is_compiling():
+        _thread.l2_norm = norm if norm_type == 2 else None
+    return norm
+
+
+def _clip(clip: Callable[..., None], parameters: Any, max_norm: Any, norm: Tensor, *args: Any, **kwargs: Any) -> None:
+    """A loop that clips by norm is spared a read of its gradients, and a second if it then leaves them alone."""
+    if torch.compiler.is_compiling() or own_calls.depth or _thread.l2_norm is not norm:
+        return clip(parameters, max_norm, norm, *args, **kwargs)
+    with recorder.paused() as thread:
+        _thread.l2_norm = clipped = None
         for listener in PATCHES.listeners():
             if (phases := listener.controller.phases).step.gradients is not None:
-                with recorder.paused():
-                    phases.pre_clip.take_norm(tensors, norm)
-    return norm
+                clipped = phases.pre_clip.take_norm(parameters, norm, max_norm) or clipped
+        clip(parameters, max_norm, norm, *args, **kwargs)
+        thread.clipped = clipped if thread.pauses == 1 and thread.is_active else None
+    return None
 
 
 def _scale(scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
@@ -169,6 +182,7 @@ PATCHES: PatchGroup[Listener] = PatchGroup(
     "guard",
     backward=around_eagerly(_backward),
     total_norm=around(_total_norm),
+    clip=around(_clip),
     scale=_in_subclasses(_scale),
     scaler_step=_in_subclasses(_scaler_step),
     scaler_update=_in_subclasses(_scaler_update),

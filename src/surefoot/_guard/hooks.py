@@ -22,7 +22,9 @@ from surefoot._guard.controller import StepController, Update
 from surefoot._guard.errors import GUARDED
 from surefoot._patching import wrap
 from surefoot._recording import recorder
+from surefoot._recording.thread import local
 from surefoot._state.optimizer import gradients_of, inner_optimizers, parameters_of
+from surefoot._stats.pre_clip import Clipped
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -104,7 +106,11 @@ class Hooks:
         self, outer: ref[Optimizer], check: RemovableHandle, step: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         if not torch.compiler.is_compiling():
-            run_last(check)  # another hook may repair the gradients
+            clipped = None if (thread := local.thread) is None else thread.clipped
+            if run_last(check) and thread and isinstance(clipped, Clipped):  # another hook may change the gradients
+                thread.clipped = None
+                thread.update_mode()
+                self.controller.phases.pre_clip.note_untouched(clipped, self.controller.phases.step)
         try:
             return step(*args, **kwargs)
         except BaseException:  # no hook is called when a step raises
@@ -138,7 +144,7 @@ class Hooks:
         """Check the update, or return arguments whose closure will."""
         closure = kwargs.get("closure", args[0] if args else None)
         if not callable(closure):
-            if not self._begin(optimizer, moves_weights_first=isinstance(optimizer, LBFGS)) and is_wrapped:
+            if not self._begin(optimizer) and is_wrapped:
                 raise _Rejected(None)
             return args, kwargs
         is_sam = gradients_of(parameters_of(optimizer)) and inner_optimizers(optimizer)

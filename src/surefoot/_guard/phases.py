@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from surefoot._checks import When, nonfinite
+from surefoot._checks.history import History
 from surefoot._guard.actions import ActionRunner
 from surefoot._guard.backup import StepBackup
 from surefoot._guard.lone_steps import LoneSteps
@@ -106,7 +107,7 @@ class Phases:
         if self.lone.is_alone(step, updates=False):
             self.interrupted()
             return
-        harmless = self._check(None, final=final)[1]
+        harmless = self._check(None, self.checks.history_of(None), final=final)[1]
         if ends and harmless and self.actions.is_new_warning(harmless):
             self.actions.carry_out(step, *self.actions.consider(step, harmless))
         self.undo_if_rejected()
@@ -116,19 +117,20 @@ class Phases:
         step, key = self.step, ref(optimizer)
         if self.components.ranks.size > 1 and self.lone.is_alone(step, updates=True):
             return self._check_alone(optimizer, overflow=overflow)
+        history = self.checks.history_of(optimizer)
         is_first_call = key not in step.requested  # a closure may be called many times
         if step.phase is not REJECTED:
             if step.updated and (step.phase is ACCUMULATING or key in step.updated):
                 self._interleaves = True
-            stats, harmless = self._check(optimizer, overflow=overflow)
+            stats, harmless = self._check(optimizer, history, overflow=overflow)
             self.components.masks.has_been_checked = True
         step.requested += [key] * is_first_call
         if step.phase is not REJECTED:
             step.enter(APPLIED if stats.overflow else UPDATING)
             if harmless and not stats.overflow and self.actions.is_new_warning(harmless):
                 self._pending.append(self.actions.consider(step, harmless))
-            if is_first_call:
-                self._review(optimizer)
+            for found in self.checks.before_update(step, history) if is_first_call else ():
+                self._respond(found)
         if step.phase is REJECTED:
             self.backup.drop_gradients()
         elif step.phase is UPDATING and step.delimited and self._interleaves is not False:
@@ -142,7 +144,7 @@ class Phases:
         step, key = self.step, ref(optimizer)
         pending, self._pending = self._pending, []
         if step.phase is UPDATING and step.stats:
-            history = self.checks.history_of(optimizer)
+            history = self.checks.histories[key]
             suspicious = step.stats.risk is not Risk.NONE and self._finite.update_is_suspicious(optimizer)
             if suspicious and (found := self.checks.run(When.RESULT_NOT_FINITE, step, history)):
                 self._reject(found[0])
@@ -158,8 +160,9 @@ class Phases:
                     and len(step.updated) == len(self.components.optimizers)
                 ):
                     self._interleaves = False
-                self.warnings.note_update(step)
-                history.contained(history.note_update, step)
+                if self.warnings.without_loss is not None:
+                    self.warnings.note_update(step)
+                history.contained(history.note_update, step, optimizer)
         if not self.state.log.has_updated:
             self.state.log.note_update(landed=key in step.updated and not step.rejection)
         if step.rejection:
@@ -237,10 +240,10 @@ class Phases:
             self.withheld_error = None
 
     def _check(
-        self, optimizer: Optimizer | None, *, overflow: bool = False, final: bool = False
+        self, optimizer: Optimizer | None, history: History, *, overflow: bool = False, final: bool = False
     ) -> tuple[StepStats, Finding | None]:
         """Read the step's numbers, and reject it if it is a fault. Return them, and a bad value that does no harm."""
-        step, history = self.step, self.checks.history_of(optimizer)
+        step = self.step
         is_followed = optimizer is not None and ref(optimizer) not in step.requested
         slots = self._measure(optimizer, overflow)
         slots = self.components.ranks.mean(slots | history.measure() if is_followed else slots)
@@ -251,11 +254,11 @@ class Phases:
             is_fault = finding is not None and finding.kind == "fault" and not self._is_routine_overflow(finding, stats)
             if (stats.suspicious or stats.has_bad_value) and not is_fault:
                 step.stats = stats = stats._replace(metrics=_finite_part(stats))
-        if is_followed:
-            history.note_stats(stats.metrics, slots, is_fault=is_fault)
+        if optimizer and is_followed:
+            history.note_stats(optimizer, stats.metrics, slots, is_fault=is_fault)
         if step.metrics and step.metrics.lr is not None:
             step.metrics = step.metrics._replace(loss=stats.metrics.loss) if slots["observed_losses"] else step.metrics
-        elif optimizer is None or self.state.follows(optimizer):
+        elif optimizer is None or self.components.has_one_optimizer or self.state.follows(optimizer):
             step.metrics = stats.metrics
         if finding and is_fault:
             self._reject(finding)
@@ -272,17 +275,15 @@ class Phases:
             return False
         return stats.scale > self.options.min_scale and self.actions.is_plain_overflow(self.step, finding)
 
-    def _review(self, optimizer: Optimizer) -> None:
-        """Run the checks of an update that is no fault."""
-        step, history = self.step, self.checks.history_of(optimizer)
-        for found in self.checks.before_update(step, history):
-            finding, decision = self.actions.consider(step, found)
-            if decision.action == "skip":
-                self._reject(finding, decision)
-            elif found.kind == "spike" and found.harmful:
-                self._pending.append((finding, decision))
-            else:
-                self.actions.carry_out(step, finding, decision)
+    def _respond(self, found: Finding) -> None:
+        """Act on what a check has found before an update that is no fault."""
+        finding, decision = self.actions.consider(self.step, found)
+        if decision.action == "skip":
+            self._reject(finding, decision)
+        elif found.kind == "spike" and found.harmful:
+            self._pending.append((finding, decision))
+        else:
+            self.actions.carry_out(self.step, finding, decision)
 
     def _check_alone(self, optimizer: Optimizer, *, overflow: bool) -> bool:
         """Check a step that the other ranks do not take, and forget it."""

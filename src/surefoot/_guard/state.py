@@ -68,8 +68,6 @@ class GuardState:
 
         Each optimizer may have a loss of its own.
         """
-        if self._components.has_one_optimizer:
-            return True
         self._last_used[ref(optimizer)] = now = self.counts["steps"]
         known = map(ref, self._components.optimizers)
         first = next(each for each in known if self._last_used.get(each, -math.inf) >= now - _IDLE_STEPS)
@@ -120,8 +118,11 @@ class GuardState:
         if self.recovery:
             self.recovery.load_state_dict(state["recovery"], self.counts["steps"])
         self._forget_history()
+        history = self.checks.history_of(None)
         for metrics in self.log.history:  # so that a spike right after a resume is seen
-            self.checks.history_of(None).spikes.judge(metrics, metrics.grad_norm)
+            history.spikes.judge(metrics, metrics.grad_norm, history.trend)
+        if self.detector.baseline.opening:
+            history.trend.follow(self.detector)
 
     def _forget_history(self) -> None:
         self.checks.forget_normal_levels()

@@ -19,7 +19,7 @@ class UsageWarnings:
     def __init__(self, components: TrainingComponents, options: Options) -> None:
         self.never_stepped = [type(optimizer).__name__ for optimizer in components.optimizers]
         #: How many updates have gone by without a loss, while a policy depends on one and none has been seen.
-        self._without_loss = 0 if options.on_divergence in ("stop", "rollback") else None
+        self.without_loss = 0 if options.on_divergence in ("stop", "rollback") else None
         self._backward_passes = 0
         self._given: set[str] = set()
 
@@ -37,9 +37,9 @@ class UsageWarnings:
             )
 
     def note_update(self, step: StepState) -> None:
-        if self._without_loss is not None and step.metrics:
-            self._without_loss = self._without_loss + 1 if step.metrics.loss is None else None
-            if self._without_loss == _PATIENCE_STEPS:
+        if self.without_loss is not None and step.metrics:
+            self.without_loss = self.without_loss + 1 if step.metrics.loss is None else None
+            if self.without_loss == _PATIENCE_STEPS:
                 self._warn("The guard has seen no loss, so on_divergence can do nothing. Call guard.observe(loss).")
 
     def observed_too_late(self) -> None:

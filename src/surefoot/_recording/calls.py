@@ -54,6 +54,7 @@ class Kind(IntEnum):
 _NAMES = {
     Kind.IGNORED: r"get (?!(data|m?[TH]|real|imag)$).*|set (?!requires_grad).*|size|dim|ndimension|numel|nelement"
     r"|_?is_\w+|stride|data_ptr|element_size|untyped_storage|backward|_set_grad_enabled"
+    r"|_record_function.*"
     r"|__(len|hash|repr|format|bool|index|deepcopy|reduce_ex|setstate|dir)__",
     Kind.EXPORT: r"item|tolist|numpy|__(array|float|int|complex|dlpack)__",
     Kind.SELECT: r"__getitem__|index_select|narrow|select|unbind|split|chunk|tensor_split",

@@ -19,8 +19,6 @@ class ModuleCallSwitch:
         self.follow(lambda: None, None)
 
     def follow(self, replacement: Callable[..., Any], original: Any) -> None:
-        self._function, self._on = replacement, replacement.__code__
-        self._off = original.__code__ if is_torchs_module_call(original) else self._on
-
-    def turn(self, *, on: bool) -> None:
-        self._function.__code__ = self._on if on or self.is_shared else self._off
+        self.function = replacement
+        #: Its code while it is off, and while it is on.
+        self.codes = (original if is_torchs_module_call(original) else replacement).__code__, replacement.__code__

@@ -96,7 +96,11 @@ class Recorder:
             thread = local.thread or self.paused()
             if thread.compiled_frame or not thread.is_active:
                 self._activate(thread)
-            thread.restart(batch)
+            if thread.pauses:
+                return thread.restart(batch)
+            with thread:
+                thread.restart(batch)
+        return None
 
     def forget(self, tensors: list[Tensor]) -> None:
         """Forget the calls that made these tensors, or a replay would make a trained bare tensor anew."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._compat import graph
-from surefoot._compat.interception import detached, shares_memory, version
+from surefoot._compat.interception import counted_version, detached, shares_memory
 from surefoot._recording.arguments import arrays_in, replace_arrays, results_in
 from surefoot._recording.attributes import note_attributes
 from surefoot._recording.calls import COPY_LIMIT, LARGEST_OWN_DATA_SET, Call, Kind, Value, name_of, size_of
@@ -34,7 +34,8 @@ _call, _site = attrgetter("call"), attrgetter("site")
 class _Memory:
     """What a tensor shares with its views."""
 
-    version = 0
+    #: None for an array or an inference tensor, which count no writes and so are read afresh each time.
+    version: int | None = None
     last_write: Call | None = None
 
 
@@ -71,7 +72,7 @@ class Tape:
         self.calls: list[Call] = []
         self._entries: dict[int, _Entry] = {}
         self._carried: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._batch: Batch | None = None
+        self.batch: Batch | None = None
         self._pass = self._nbytes = 0
         #: Whether a value computed in this pass was handed to Python, from where it may come back as a number.
         self._has_exported = False
@@ -84,11 +85,10 @@ class Tape:
 
     def restart(self, batch: Any = None) -> None:
         """Start a step."""
-        if self.calls or self._batch:
-            self._batch = None
-            self.end_pass()
+        self.batch = None
+        self.end_pass()
         if batch is not None:
-            self._batch = Batch(replace_arrays(batch, self._enter_batch), RNGState.capture())
+            self.batch = Batch(replace_arrays(batch, self._enter_batch), RNGState.capture())
 
     def end_pass(self) -> None:
         """Forget all but the batch, and the recent tensors that a backward pass may yet go through."""
@@ -97,7 +97,7 @@ class Tape:
             self._passes_by_site[site] += 1
             if self._passes_by_site[site] >= _PASSES_UNNEEDED:
                 self.unneeded_sites.add(site)
-        self._forget(since_pass=self._pass - _PASSES_REMEMBERED, keeps_inputs=self._batch is not None)
+        self._forget(since_pass=self._pass - _PASSES_REMEMBERED, keeps_inputs=self.batch is not None)
 
     def forget(self, tensors: list[Tensor]) -> None:
         """Have these tensors count as coming from outside."""
@@ -106,7 +106,7 @@ class Tape:
 
     def clear(self) -> None:
         """Let go of every call, and so of the modules that they ran, and refer to no tensor."""
-        self._batch = None
+        self.batch = None
         self._forget(since_pass=math.inf, keeps_inputs=False)
         self._carried.clear()
 
@@ -147,8 +147,8 @@ class Tape:
         value.is_data, value.original = not value.requires_grad, weakref.ref(array)
         value.is_carried = self._carried.get(id(array)) is array
         value.keep(array, limit)
-        if isinstance(array, Tensor):  # an array has no version, so it is read afresh each time
-            memory.version = version(array)
+        if isinstance(array, Tensor) and not array.is_inference():
+            memory.version = counted_version(array)
             self._entries[id(array)] = value.original, value, memory
         return value, memory
 
@@ -156,7 +156,7 @@ class Tape:
         """Return a tensor's value and memory, unless it was made or changed where the recording could not see it."""
         if entry := self._entries.get(id(array)):
             reference, value, memory = entry
-            is_same = id(reference()) == id(array) and memory.version == version(array)
+            is_same = id(reference()) == id(array) and memory.version == counted_version(array)
             if is_same and (memory.last_write or value.requires_grad == array.requires_grad):
                 return value, memory
         if (node := getattr(array, "grad_fn", None)) is None:
@@ -166,7 +166,7 @@ class Tape:
         if call := next((call for call in reversed(self.calls) if number in call.nodes), None):
             value, memory = Value(array, call), _Memory()
             value.node = (graph.node_name(node), array.output_nr), number - call.nodes.start
-            memory.version = version(array)
+            memory.version = counted_version(array)
             self._entries[id(array)] = weakref.ref(array), value, memory
             return value, memory
         return None
@@ -207,7 +207,8 @@ class Tape:
     def _read(self, call: Call, operands: Operands, array: Any) -> Any:
         """Return what stands for an argument in a call: its value, or a parameter itself."""
         is_parameter = type(array) is not Tensor and isinstance(array, nn.Parameter)
-        found = None if is_parameter else self._find(array)
+        is_new = is_parameter or (id(array) not in self._entries and getattr(array, "grad_fn", None) is None)
+        found = None if is_new else self._find(array)
         if is_parameter or (found is None and getattr(array, "requires_grad", False) and array.is_leaf):
             call.uses_model = True
             return array
@@ -234,7 +235,7 @@ class Tape:
         for array, value, memory in operands:
             given.add(id(array))
             is_target = call.kind is Kind.WRITE and call.args and call.args[0] is value
-            if (now := version(array) if isinstance(array, Tensor) else 0) != memory.version or is_target:
+            if (now := None if memory.version is None else counted_version(array)) != memory.version or is_target:
                 memory.version, memory.last_write = now, call
                 call.writes.append(value)
         if call.kind is Kind.EXPORT:
@@ -244,7 +245,8 @@ class Tape:
             call.nodes = range(call.nodes.start, graph.nodes_made())
         is_needed = call.kind is Kind.OPAQUE and call.grad_enabled
         for index, array in enumerate([result] if type(result) is Tensor else results_in(result)):
-            if type(array) is Tensor or (isinstance(array, Tensor) and not isinstance(array, nn.Parameter)):
+            is_tensor = type(array) is Tensor or (isinstance(array, Tensor) and not isinstance(array, nn.Parameter))
+            if is_tensor and not array.is_inference():
                 is_needed |= array.requires_grad
                 if id(array) not in given:
                     self._note_result(array, Value(array, call, index), call, operands)
@@ -266,9 +268,9 @@ class Tape:
         ):
             self._carried[id(tensor)] = tensor  # as an RNN's hidden state: this pass starts from it
             return
-        now, shared = version(tensor), None
+        now, shared = counted_version(tensor), None
         for array, _, memory in operands:
-            if not shared and memory.version == now and isinstance(array, Tensor) and shares_memory(array, tensor):
+            if not shared and memory.version == now and shares_memory(array, tensor):
                 shared = memory
         memory = shared or _Memory()
         memory.version = now
@@ -295,17 +297,17 @@ class Tape:
     def capture(self, tensor: Tensor | None) -> Recording | None:
         """Return the recording of a tensor, or of all the calls of this forward pass."""
         if tensor is None:
-            return Recording(self.calls[:], None, self._batch) if self.calls else None
+            return Recording(self.calls[:], None, self.batch) if self.calls else None
         value, memory = self._find(tensor) or (None, None)
         if not (value and memory and (calls := list(filter(None, (value.call, memory.last_write))))):
             return None
         if self._new_exports or not (calls[0].is_needed and calls[-1].is_needed):
             self._need(calls)
-        return Recording(calls, value, self._batch)
+        return Recording(calls, value, self.batch)
 
     def capture_call(self, call: Call) -> Recording:
         """Return the recording of a call that has not returned."""
-        return Recording([call], None, self._batch)
+        return Recording([call], None, self.batch)
 
 
 def _are_data(operands: Operands) -> bool:

@@ -75,6 +75,8 @@ class RecordingThread(TorchFunctionMode):
         self.flags: dict[torch.device, Tensor] = {}
         #: Whether the loop is taken to be doing something other than computing a loss.
         self.is_idle = False
+        #: What gradient clipping has left, for as long as the mode has seen nothing that could change a gradient.
+        self.clipped: object = None
         #: By id, the modules that have been seen to train or evaluate apart from every listener's model.
         self.other_models: dict[int, weakref.ref[nn.Module]] = {}
         #: Whether a listener's model has been called with gradients on in this forward pass.
@@ -88,18 +90,27 @@ class RecordingThread(TorchFunctionMode):
         """Put the mode on the stack or take it off, as the state requires."""
         is_in_loop = self.is_active and not (self.pauses or self.is_in_module)
         if self.is_active or self.is_mode_on:
-            module_call.turn(on=is_in_loop or (self._is_handling and not self.is_active))
-        on = is_in_loop and not (self.outermost or self.is_idle)
+            is_needed = is_in_loop or module_call.is_shared or (self._is_handling and not self.is_active)
+            module_call.function.__code__ = module_call.codes[is_needed]
+        on = is_in_loop and not self.outermost and (self.clipped is not None or not self.is_idle)
+        if not on:
+            self.clipped = None
         # While torch runs a mode's handler it holds the mode off the stack, and it always puts it back.
         if on != self.is_mode_on and not self._is_handling:
-            interception.set_mode(self, on=on)
+            if interception.mode_depth() != self.is_mode_on:  # there are other modes
+                interception.set_mode(self, on=on)
+            elif on:
+                interception.push_mode(self)
+            else:
+                interception.pop_mode()
             self.is_mode_on = on
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> "RecordingThread":
         """Pause."""
         self.pauses += 1
         if self.pauses == 1:
             self.update_mode()
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.pauses = max(self.pauses - 1, 0)
@@ -126,6 +137,11 @@ class RecordingThread(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or self._is_handling:
             return func(*args, **kwargs)
         kind, is_random = classify(func)
+        if self.clipped is not None:
+            first = args[0] if args else None
+            is_scalar = kind in (Kind.EXPORT, Kind.MOVE) and isinstance(first, Tensor) and not first.dim()
+            if not (is_scalar or (kind is Kind.IGNORED and not isinstance(first, Tensor))):
+                self.clipped = None
         is_passed_on = kind is Kind.IGNORED or self.is_idle or self.outermost or not self.is_watching()
         self._is_handling = True
         try:
@@ -164,8 +180,11 @@ class RecordingThread(TorchFunctionMode):
             except BaseException as error:
                 self._tell("raised", error, self._outermost_recording())
                 raise
-            if call.record:
-                self._safely(self.tape.end, *call.record, result)
+            try:
+                if call.record:
+                    self.tape.end(*call.record, result)
+            except failures():
+                _log_failure()
             return result
         finally:
             self.outermost = None
@@ -176,11 +195,11 @@ class RecordingThread(TorchFunctionMode):
         """Run, report and record a module that no other module has called."""
         self.runs_other_model = is_other = not self._is_training and id(module) in self.other_models
         if is_other and self.is_idle:
-            module_call.turn(on=False)
+            module_call.function.__code__ = module_call.codes[module_call.is_shared]
             try:
                 return call(module, *args, **kwargs)
             finally:
-                module_call.turn(on=True)
+                module_call.function.__code__ = module_call.codes[True]
         if not self.is_watching():
             if self.is_mode_on and not self.is_active:
                 self._on_inactive()
@@ -214,8 +233,11 @@ class RecordingThread(TorchFunctionMode):
             self.overflows += 1
             self.is_idle = self.overflows > 1
             self._safely(self.tape.end_pass)
-        if not (self.is_idle or self.pauses or torch.is_inference_mode_enabled()):
-            call.record = self._safely(self.tape.begin, call)
+        try:
+            if not (self.is_idle or self.pauses or torch.is_inference_mode_enabled()):
+                call.record = self.tape.begin(call)
+        except failures():
+            _log_failure()
 
     def enter_compiled(self, frame: FrameType) -> None:
         """Note that a compiled function's wrapper is turning dynamo on."""
@@ -269,32 +291,32 @@ class RecordingThread(TorchFunctionMode):
             self.is_idle, self.overflows = False, 0
 
     def restart(self, batch: Any) -> None:
-        """Start a step."""
-        with self:
-            if self.outermost:
-                self._abandon(self.outermost)
+        """Start a step. Call it while paused."""
+        if self.outermost:
+            self._abandon(self.outermost)
+        if batch is not None or self.tape.calls or self.tape.batch:
             self._safely(self.tape.restart, batch)
-            if self._backward_passes:
-                self._recent_backward_passes.append(self._backward_passes)
-            self.is_idle = self._is_training = self.runs_other_model = False
-            self._calls_without_training = self.overflows = self._backward_passes = 0
+        if self._backward_passes:
+            self._recent_backward_passes.append(self._backward_passes)
+        self.is_idle = self._is_training = self.runs_other_model = False
+        self._calls_without_training = self.overflows = self._backward_passes = 0
 
     def backward_ended(self, *, is_ours: bool = True) -> None:
-        """End a forward pass. After what has lately been the step's last one, clipping runs with the mode off."""
+        """End a forward pass, while paused. After what has lately been the step's last one, the mode stays off."""
         if not self.is_active:
             return
-        with self:
-            if self.outermost:
-                self._abandon(self.outermost)
-            is_apart = not (is_ours or self._is_training) and self._listeners_call_their_models()
-            for call in self.tape.calls if is_apart else ():
-                for module in call.modules:
-                    self._leave_alone(module)
+        if self.outermost:
+            self._abandon(self.outermost)
+        is_apart = not (is_ours or self._is_training) and self._listeners_call_their_models()
+        for call in self.tape.calls if is_apart else ():
+            for module in call.modules:
+                self._leave_alone(module)
+        if self.tape.calls:
             self._safely(self.tape.end_pass)
-            self._backward_passes += not is_apart
-            self._calls_without_training += is_apart
-            self.overflows, self._is_training, self.runs_other_model = 0, False, False
-            self.is_idle = is_apart or self._backward_passes == max(self._recent_backward_passes, default=0)
+        self._backward_passes += not is_apart
+        self._calls_without_training += is_apart
+        self.overflows, self._is_training, self.runs_other_model = 0, False, False
+        self.is_idle = is_apart or self._backward_passes == max(self._recent_backward_passes, default=0)
 
     def _abandon(self, call: Outermost) -> None:
         """Never replay a call that trains. If it is a module whose `forward` is the loop, record that loop."""
@@ -305,11 +327,14 @@ class RecordingThread(TorchFunctionMode):
     def _tell(self, event: str, *args: Any) -> bool:
         """Call each listener while paused, and return whether any answered True."""
         answer = False
-        with self:
+        self.pauses += 1  # inside a call, where the mode is off already
+        try:
             for reference in list(self._listeners):
                 # One is held at a time, so that a listener can have the others collected.
                 if (handle := getattr(reference(), event, None)) and handle(*args):
                     answer = True
+        finally:
+            self.pauses -= 1
         return answer
 
     def may_go_on(self, error: Exception) -> bool:
@@ -332,8 +357,11 @@ class RecordingThread(TorchFunctionMode):
         try:
             return work(*args)
         except failures():
-            logger.debug("A call could not be recorded.", exc_info=True)
-            return None
+            return _log_failure()
+
+
+def _log_failure() -> Any:
+    logger.debug("A call could not be recorded.", exc_info=True)
 
 
 class _Local(threading.local):

@@ -75,7 +75,8 @@ class LRBackoff:
         return limits.scale
 
     def apply(self, optimizer: Optimizer) -> None:
-        if not self._scheduled and (factor := self.factor) != 1:
+        is_lowered = self._warming is not None or self.limits.scale != 1 or self.limits.ceiling < math.inf
+        if is_lowered and not self._scheduled and (factor := self.factor) != 1:
             groups = {id(group): group for member in with_inner(optimizer) for group in member.param_groups}
             self._scheduled = [(group, group["lr"]) for group in groups.values() if group.get("lr") is not None]
             for group, lr in self._scheduled:

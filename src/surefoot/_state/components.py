@@ -56,7 +56,7 @@ class TrainingComponents(ParallelModel):
             raise ValueError("pass at least one optimizer, and each only once")
         self._check_that_optimizers_train_the_model()
         self._schedulers = [ref(self._checked(scheduler)) for scheduler in _as_list(scheduler)]
-        self._were_schedulers_given = bool(self._schedulers)
+        self.were_schedulers_given = bool(self._schedulers)
         scaler = _enabled(getattr(given[0], "scaler", None) if scaler is None else scaler)
         self.scaler: torch.amp.GradScaler | LossScale | None = self.zero.scaler if self.zero else scaler
         self.extra_state = [_with_state_dict("extra_state", part) for part in _as_list(extra_state)]
@@ -81,7 +81,7 @@ class TrainingComponents(ParallelModel):
 
     @property
     def given_schedulers(self) -> list[Any]:
-        return self.schedulers if self._were_schedulers_given else []
+        return self.schedulers if self.were_schedulers_given else []
 
     def _take_engine(self, zero: ZeRO) -> None:
         zero.check()

@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from surefoot._compat.numpy_rng import twister_bytes
-
-# Reading NumPy's state costs as much as the rest of a small model's step, and few loops draw from it. So it is kept
-# beside the bytes of its twister, and read again only when those have changed.
-_last_numpy: tuple[bytes | None, Any] = (None, None)
+from surefoot._compat.twisters import twisters
 
 
 class RNGState(NamedTuple):
@@ -26,20 +22,19 @@ class RNGState(NamedTuple):
     @classmethod
     def capture(cls) -> "RNGState":
         """Read the generators, without a device sync."""
-        backend = _accelerator()
+        backend = _accelerator_module() and _accelerator()
         device_state = torch.stack([backend.get_rng_state(i) for i in _devices(backend)]) if backend else None
-        return cls(torch.get_rng_state(), device_state, random.getstate(), _numpy_state())
+        return cls(torch.get_rng_state(), device_state, *twisters.states())
 
     def restore(self) -> None:
         """Set the generators. An accelerator's state is passed over where none is in use."""
-        global _last_numpy
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None and (backend := _accelerator()):
             for index, state in zip(_devices(backend), self.accelerator, strict=False):
                 backend.set_rng_state(state, index)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
-        _last_numpy = None, None
+        twisters.numpy = None, None
 
     def to_tensors(self) -> dict[str, torch.Tensor]:
         """Return the state as CPU tensors alone, for storing."""
@@ -59,7 +54,7 @@ class RNGState(NamedTuple):
     def from_tensors(cls, stored: dict[str, torch.Tensor]) -> "RNGState":
         """The inverse of `to_tensors`."""
         python = (3, tuple(stored["python"].tolist()), next(iter(stored["python_gauss"].tolist()), None))
-        numpy = _numpy_state()
+        numpy = twisters.states()[1]
         if "numpy" in stored:
             *key, position = stored["numpy"].tolist()
             gauss = stored["numpy_gauss"].tolist()
@@ -71,15 +66,6 @@ class RNGState(NamedTuple):
                 "gauss": sum(gauss),
             }
         return cls(stored["cpu"], stored.get("accelerator"), python, numpy)
-
-
-def _numpy_state() -> Any:
-    global _last_numpy
-    raw, (last_raw, state) = twister_bytes(), _last_numpy
-    if raw is None or raw != last_raw or state["has_gauss"]:  # a cached normal deviate is used without a draw
-        state = np.random.get_state(legacy=False)
-        _last_numpy = raw, state
-    return state
 
 
 def _devices(backend: Any) -> list[int]:

@@ -3,6 +3,8 @@
 import math
 import numbers
 import sys
+from collections import defaultdict
+from dataclasses import dataclass
 from itertools import chain, starmap
 from operator import attrgetter
 from typing import Any
@@ -28,8 +30,24 @@ _dtype, _is_sparse = attrgetter("dtype"), attrgetter("is_sparse")
 
 # Optimizer state that only updates have written is scanned this often, for damage in memory.
 _FULL_SCAN_STEPS = 100
-# A bad weight nearly always shows in the loss. For the others, each step scans a share of the weights.
-_WEIGHTS_PER_STEP, _MAX_WEIGHT_SCAN_STEPS = 16, 8
+# A bad weight nearly always shows in the loss. For the others, the weights are scanned this often.
+_WEIGHT_SCAN_STEPS = 8
+# After so many updates that have each written the state equally often, the next is taken to.
+_UPDATES_ALIKE = 16
+
+
+@dataclass(slots=True)
+class _Known:
+    """What is known of one optimizer from earlier steps."""
+
+    #: The sum of its state's versions after the last good update, and before it.
+    versions: int | None = None
+    versions_before: int = 0
+    #: What an update adds to that sum, and in how many updates in a row it has been seen to.
+    writes: int = 0
+    alike: int = 0
+    #: Whether some weights were fp16 at their last scan.
+    has_half: bool = False
 
 
 class FiniteMonitor:
@@ -37,8 +55,7 @@ class FiniteMonitor:
 
     def __init__(self, components: TrainingComponents) -> None:
         self._components = components
-        #: The versions of each optimizer's state after its last good update.
-        self._verified: dict[ref[Optimizer], list[int]] = {}
+        self._known: dict[ref[Optimizer], _Known] = defaultdict(_Known)
 
     def measure(self, step: StepState, optimizer: Optimizer | None, overflow: bool) -> Slots:
         """Return the slots for the check before this optimizer's update or, given none, of the forward passes."""
@@ -63,39 +80,47 @@ class FiniteMonitor:
             "unclipped": 0.0 if unclipped is None else unclipped,
             "has_unclipped": unclipped is not None,
             # A fused optimizer is stepped whatever its scaler found, and is told the result.
-            "overflow": deferred(getattr(optimizer, "found_inf", overflow)),
+            "overflow": deferred(getattr(optimizer, "found_inf", overflow)) if scaler else overflow,
             "scale": deferred(loss_scale(scaler)) if scaler else 1.0,
         }
-        return slots | self._measure_update(step.number, optimizer) if optimizer else slots
+        return slots | self._measure_update(step, optimizer) if optimizer else slots
 
-    def _measure_update(self, number: int, optimizer: Optimizer) -> Slots:
-        components, parameters = self._components, parameters_of(optimizer)
-        # A scaler judges each optimizer's overflows by themselves. Otherwise one bad gradient drops every update.
-        is_own = components.scaler is not None or components.has_one_optimizer
-        gradients = [] if components.zero else gradients_of(parameters if is_own else components.parameters())
+    def _measure_update(self, step: StepState, optimizer: Optimizer) -> Slots:
+        components, known, number = self._components, self._known[ref(optimizer)], step.number
         # State that something else has written may be finite and still senseless, such as a negative variance.
-        verified = self._verified.get(ref(optimizer)) == _state_versions(optimizer)
+        known.versions_before = _state_versions(optimizer)
+        if not (verified := known.versions == known.versions_before):
+            known.alike = -_FULL_SCAN_STEPS * (known.alike > _UPDATES_ALIKE)
         understood = verified and update_risk.is_understood(optimizer, is_hooked=not components.zero)
-        half = torch.float16 in map(_dtype, parameters)
         weights: list[Tensor] = []
-        if not verified or number % _FULL_SCAN_STEPS == 0:
-            weights = components.masks.without([p for p in parameters if p.requires_grad]) + state_tensors(optimizer)
-        elif understood:  # otherwise its results are scanned instead
-            stride = min(math.ceil(len(parameters) / _WEIGHTS_PER_STEP), _MAX_WEIGHT_SCAN_STEPS) or 1
-            share = [p for p in parameters[number % stride :: stride] if p.grad is not None]
-            weights = components.masks.without(share)
-            if any(map(_is_sparse, gradients)):
-                weights = list(map(_rows_in_use, weights, share))
-        rates = [group.get("lr") or 0.0 for group in optimizer.param_groups]
-        if Tensor in map(type, rates):
-            rates = list(map(deferred, rates))
+        scans_all = not verified or number % _FULL_SCAN_STEPS == 0
+        if scans_all or not understood or number % _WEIGHT_SCAN_STEPS == 0:
+            parameters = parameters_of(optimizer)
+            known.has_half = torch.float16 in map(_dtype, parameters)
+            if scans_all:
+                weights = components.masks.without([p for p in parameters if p.requires_grad]) + state_tensors(
+                    optimizer
+                )
+            elif understood:  # otherwise its results are scanned instead
+                used = [parameter for parameter in parameters if parameter.grad is not None]
+                weights = components.masks.without(used)
+                if any(map(_is_sparse, gradients_of(used))):
+                    weights = list(map(_rows_in_use, weights, used))
+        gradient, step.clipped_gradients = step.clipped_gradients, None
+        if gradient is None or (isinstance(gradient, float) and not math.isfinite(gradient)):
+            # A scaler judges each optimizer's overflows by themselves. Otherwise one bad gradient drops every update.
+            judged = parameters_of(optimizer) if components.scaler else components.parameters()
+            gradient = square_sum([] if components.zero else gradients_of(judged))
+        rates = []
+        for group in optimizer.param_groups:
+            rates.append(deferred(rate) if isinstance(rate := group.get("lr") or 0.0, Tensor) else rate)
         return {
-            "gradient": square_sum(gradients),
-            "weights": square_sum(weights),
+            "gradient": gradient,
+            "weights": square_sum(weights) if weights else 0.0,
             "lr": rates[0],
             "all_lrs": rates[0] if len(rates) == 1 else add(rates),
-            "half": half,
-            "unsafe_hparams": update_risk.has_unsafe_hparams(optimizer, half=half),
+            "half": known.has_half,
+            "unsafe_hparams": update_risk.has_unsafe_hparams(optimizer, half=known.has_half),
             "unknown_optimizer": not understood,
         }
 
@@ -152,7 +177,7 @@ class FiniteMonitor:
 
     def update_is_suspicious(self, optimizer: Optimizer) -> bool:
         """Return whether an update may have left a non-finite value on some rank. Syncs, with a collective."""
-        self._verified.pop(ref(optimizer), None)
+        self._known[ref(optimizer)].versions = None
         trained = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         pairs = list(zip(self._components.masks.without(trained), trained, strict=True))
         pairs += [(v, p) for p in trained for v in optimizer.state.get(p, {}).values() if isinstance(v, Tensor)]
@@ -161,13 +186,18 @@ class FiniteMonitor:
         return not math.isfinite(self._components.ranks.mean({"updated": square_sum(updated)})["updated"])
 
     def mark_state_verified(self, optimizer: Optimizer) -> None:
-        self._verified[ref(optimizer)] = _state_versions(optimizer)
+        """If the update has written it less or more often than was taken, the next check only scans all of it."""
+        known = self._known[ref(optimizer)]
+        if known.alike <= _UPDATES_ALIKE:
+            writes = _state_versions(optimizer) - known.versions_before
+            known.writes, known.alike = writes, known.alike + 1 if writes == known.writes else min(known.alike, 0)
+        known.versions = known.versions_before + known.writes
 
 
 def as_scalar(name: str, value: Any) -> DeferredScalar:
     """Return a scalar's value, a tensor's mean, or the sum of those in a container. Does not sync."""
     if type(value) in PLAIN_TYPES and value.dim() == 0 and value.is_floating_point():
-        return deferred(value)
+        return value.item() if value.is_cpu else deferred(value)
     return add([_mean(name, leaf) for _, leaf in leaves(value) if leaf is not None])
 
 
@@ -182,11 +212,11 @@ def _mean(name: str, leaf: Any) -> DeferredScalar:
     return add([deferred((part / part.numel()).sum()) for part in wide])  # dividing first avoids an overflow
 
 
-def _state_versions(optimizer: Optimizer) -> list[int]:
-    try:  # this runs twice in every step, and asking each value for its type would triple its cost
-        return tensor_versions(list(chain.from_iterable(map(dict.values, optimizer.state.values()))))
+def _state_versions(optimizer: Optimizer) -> int:
+    try:  # this runs in every step, and asking each value for its type would triple its cost
+        return sum(tensor_versions(list(chain.from_iterable(map(dict.values, optimizer.state.values())))))
     except (AttributeError, TypeError):
-        return tensor_versions(state_tensors(optimizer))
+        return sum(tensor_versions(state_tensors(optimizer)))
 
 
 def _rows_in_use(tensor: Tensor, parameter: Tensor) -> Tensor:

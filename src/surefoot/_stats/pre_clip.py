@@ -7,15 +7,27 @@ import math
 import operator
 import sys
 from contextlib import AbstractContextManager
+from itertools import islice
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.backward_end import BACKWARD_END, at_end_of_backward
 from surefoot._state.components import TrainingComponents
-from surefoot._state.optimizer import gradients_of
+from surefoot._state.optimizer import gradients_of, is_set
 from surefoot._step import MicroBatch, StepState
 from surefoot._tensors.scan import DeferredScalar, add, all_tensors_finite, deferred, square_sum
+
+_grad = operator.attrgetter("grad")
+
+
+class Clipped(NamedTuple):
+    """Gradients whose norm was `norm` before it was limited to `max_norm`."""
+
+    monitor: "PreClipMonitor"
+    norm: DeferredScalar
+    max_norm: float
 
 
 class PreClipMonitor:
@@ -27,6 +39,8 @@ class PreClipMonitor:
         #: Where the latest pass's norm is to go, until it has been read.
         self._waiting: tuple[StepState, MicroBatch] | None = None
         self._clips_by_norm = False
+        #: Whether the loop has so far gone from clipping straight to the update, so that it is worth watching for that.
+        self._is_left_alone = True
 
     def start(self, root: Tensor | None, *, is_scaled: bool) -> "BackwardPass":
         if self._waiting:
@@ -40,11 +54,22 @@ class PreClipMonitor:
         if backward.is_scaled or not self._clips_by_norm:
             self.catch_up()
 
-    def take_norm(self, gradients: list[Tensor], norm: Tensor) -> None:
-        """Gradient clipping has computed a norm. A loop that does so is spared one read of its gradients."""
-        if self._latest and self._latest.take_norm(gradients, norm):
-            self.catch_up()
-            self._clips_by_norm = True
+    def take_norm(self, parameters: Any, norm: Tensor, max_norm: Any) -> "Clipped | None":
+        """Use the norm that clipping has computed, if it is of the latest pass's gradients, and say what it leaves."""
+        if not (self._latest and (total := self._latest.take_norm(parameters, norm)) is not None):
+            return None
+        self.catch_up()
+        self._clips_by_norm = True
+        is_plain = type(max_norm) in (int, float) and max_norm > 0 and self._is_left_alone
+        self._is_left_alone = False  # until the update finds it so
+        return Clipped(self, total, max_norm) if is_plain else None
+
+    def note_untouched(self, clipped: Clipped, step: StepState) -> None:
+        """Work out what a read of the gradients would give, which is not finite if their norm was not."""
+        monitor, norm, limit = clipped
+        if monitor is self:
+            now = norm.clamp(max=limit) if isinstance(norm, Tensor) else min(norm, limit)
+            step.clipped_gradients, self._is_left_alone = now * now + norm * 0, True
 
     def catch_up(self) -> None:
         if self._latest and self._waiting:
@@ -60,7 +85,8 @@ class BackwardPass:
         self, components: TrainingComponents, root: Tensor | None, previous: "BackwardPass | None", *, is_scaled: bool
     ) -> None:
         self._components, self.is_scaled = components, is_scaled
-        self._before = gradients_of(components.leaves())
+        self._leaves = components.leaves()
+        self._before = gradients_of(self._leaves)
         self._versions = tensor_versions(self._before) if self._before else []
         self._parts: list[DeferredScalar] = []
         #: What must be removed when the pass is over.
@@ -81,15 +107,16 @@ class BackwardPass:
 
     def reached_parameters(self) -> bool:
         """Return whether the pass, now over, gave gradients to the guard's parameters."""
-        components = self._components
         if self._sharding.hides_gradients:
             if unreduced := self._sharding.unreduced():
                 self._measure(unreduced)
             return bool(self._parts)
-        before, versions, self._before, now = self._before, self._versions, [], gradients_of(components.leaves())
-        self._versions = tensor_versions(now[:1])
+        before, versions, self._before = self._before, self._versions, []
+        first = list(islice(filter(is_set, map(_grad, self._leaves)), 1))
+        self._versions = tensor_versions(first)
         if not before:
-            return bool(now)
+            return bool(first)
+        now = gradients_of(self._leaves)
         return list(map(id, now)) != list(map(id, before)) or tensor_versions(now) != versions
 
     def squared_norm(self) -> DeferredScalar:
@@ -97,21 +124,21 @@ class BackwardPass:
             self._measure(self._components.gradients())
         return self._parts[0] if len(self._parts) == 1 else add(self._parts)
 
-    def take_norm(self, gradients: list[Tensor], norm: Tensor) -> bool:
-        """Use the norm that gradient clipping has computed, if it is of this pass's gradients, as they were left."""
-        components = self._components
-        if components.ranks.size > 1 or self.is_scaled or self._sharding.hides_gradients:
-            return False
-        ours = gradients_of(components.leaves())
-        is_ours = len(gradients) == len(ours) and (
-            all(map(operator.is_, gradients, ours)) or set(map(id, gradients)) == set(map(id, ours))
-        )
-        if not is_ours or tensor_versions(ours[:1]) != self._versions:
-            return False
+    def take_norm(self, parameters: Any, norm: Tensor) -> DeferredScalar | None:
+        """Return the norm, if it is of this pass's gradients, as they were left."""
+        ours = self._leaves
+        if self._components.ranks.size > 1 or self.is_scaled or self._sharding.gathers or self._sharding.is_flat:
+            return None
+        is_same = type(parameters) is list and len(parameters) == len(ours) and all(map(operator.is_, parameters, ours))
+        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+        if not is_same and set(map(id, gradients_of(parameters))) != set(map(id, gradients_of(ours))):
+            return None
+        if tensor_versions(list(islice(filter(is_set, map(_grad, ours)), 1))) != self._versions:
+            return None
         total = deferred(norm)
         if not self._parts and (isinstance(total, Tensor) or math.isfinite(total)):
             self._parts.append(total * total)
-        return True
+        return total
 
     def _measure(self, gradients: list[Tensor]) -> None:
         total = square_sum(gradients)
