@@ -63,7 +63,7 @@ def jump(causes: Sequence[Cause], step: StepState, history: History) -> Suspicio
             history.concluded.clear()
         return None
     due, wait = history.next_jump
-    if step.number < due or not loss - trend.level > trend.margin:
+    if step.number < due or not loss - trend.level > trend.margin + max(trend.level - trend.best, 0) / 4:
         return None
     wait = min(2 * wait, _LONGEST_WAIT) if due and step.number < due + 4 * wait else _FIRST_WAIT
     history.next_jump = step.number + wait, wait

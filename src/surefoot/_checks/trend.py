@@ -77,3 +77,5 @@ class LossTrend:
         baseline = detector.baseline
         self.best, self.noise, self.grad_norm = baseline.loss, baseline.noise, baseline.grad_norm
         self.margin = baseline.jump_threshold()
+        if self.is_starting and self.best - self.first > 4 * abs(self.first):  # the baseline is of a failed start
+            self.best, self.noise, self.margin = self.first, 0.0, abs(self.first)
