@@ -70,8 +70,8 @@ def resnet18() -> Workload:
 
 
 def mlp(*, width=128, batch_size=32) -> Workload:
-    """A small classifier (26,000 parameters) with Adam, on which Python's overhead dominates."""
+    """A small classifier (26,000 parameters) with AdamW and gradient clipping, on which Python's overhead dominates."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
     batch = (torch.randn(batch_size, 64), torch.randint(10, (batch_size,)))
-    return Workload(model, torch.optim.Adam(model.parameters(), lr=1e-3), batch, classification_loss)
+    return Workload(model, torch.optim.AdamW(model.parameters(), lr=1e-3), batch, classification_loss, 1.0)

@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from surefoot import _step
@@ -33,6 +34,12 @@ def torchrun(processes, *command, folder, seconds=400):
             process.terminate()  # torchrun passes this on to its ranks, which a kill would leave running
     assert process.returncode == 0, output[-5000:]
     return output
+
+
+def with_cpu_streams():
+    for name in ("record_event", "wait_event"):  # FSDP2 calls these, and torch 2.6 has them for accelerators only
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, lambda *_: None)
 
 
 def close_guards():

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents
 from surefoot._tensors.layouts import local
-from tests.distributed.launching import run_scenarios
+from tests.distributed.launching import run_scenarios, with_cpu_streams
 from tests.guard.rigs import Rig, line_of, loss_fn, make_batch, state_of, without
 
 SCENARIOS = {}
@@ -298,9 +298,7 @@ def unsupported_set_ups_are_refused_by_name(wrap):
 
 
 def main():
-    for name in ("record_event", "wait_event"):  # FSDP2 calls these, and torch 2.6 has them for accelerators only
-        if not hasattr(torch.cpu.Stream, name):
-            setattr(torch.cpu.Stream, name, lambda *_: None)
+    with_cpu_streams()
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     run_scenarios(SCENARIOS)
 

@@ -172,7 +172,7 @@ class History:
 
     def measure(self) -> dict[str, Any]:
         """Return the slots for the check before an update, without a sync."""
-        return {"pending": bool(self.pending)} | ({"layers": self._sample()} if self.layers.is_due else {})
+        return {"pending": bool(self.pending)} | ({} if self.layers.wait else {"layers": self._sample()})
 
     def note_stats(
         self, optimizer: Optimizer, metrics: StepMetrics, slots: Mapping[str, Any], *, is_fault: bool

@@ -146,7 +146,7 @@ class Checks:
 
     def backward_starting(self, loss: Tensor | None) -> None:
         for history in list(self.histories.values()) or [self.history_of(None)]:
-            if history.layers.is_due:
+            if not history.layers.wait:
                 history.backward_starting(loss)
 
     def forget_normal_levels(self) -> None:

@@ -114,7 +114,7 @@ class Call:
         tensors, packet = tensors_in(list(self.named.values())), self._function.overloadpacket
         device = self.named.get("device") or (tensors[0].device if tensors else generator.device)
         if device.type == "cpu" and self.named.get("generator") is None:
-            for overload in (getattr(packet, name) for name in packet.overloads()):
+            for overload in (self._function, *(getattr(packet, name) for name in packet.overloads())):
                 if set(_describe(overload).arguments) == {*self.op.arguments, "generator"}:
                     return Call(overload, (), self.named | {"generator": generator})
         return self

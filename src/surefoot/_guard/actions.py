@@ -83,7 +83,8 @@ class ActionRunner:
                 history.note_step(history.metrics)
         if metrics is None:
             return
-        state.lr_backoff.count_update()
+        if state.lr_backoff.is_on:
+            state.lr_backoff.count_update()
         state.log.history.append(metrics)
         if is_judged := self._options.on_divergence != "ignore":
             followed.detector = state.detector

@@ -13,6 +13,7 @@ from surefoot._guard.passes import Passes
 from surefoot._guard.phases import Phases
 from surefoot._options import Options
 from surefoot._recording import recorder
+from surefoot._recording.thread import local
 from surefoot._state.components import TrainingComponents
 from surefoot._step import APPLIED, IDLE, REJECTED, StepState
 
@@ -47,7 +48,7 @@ class StepController:
         LBFGS and SAM, which change the weights between two calls of a closure.
         """
         phases, lr_backoff = self.phases, self.state.lr_backoff
-        with recorder.paused():
+        with local.thread or recorder.paused():
             try:
                 # 1. Find the step that this update belongs to.
                 phases.thread, phases.trains_in_eval_mode = threading.get_ident(), not self.components.is_training()
@@ -56,7 +57,8 @@ class StepController:
                 boundaries.before_update(optimizer, has_closure=has_closure)
                 if moves_weights_first and phases.step.phase is not REJECTED:
                     phases.backup.save_update(optimizer)
-                lr_backoff.apply(optimizer)
+                if lr_backoff.is_on:
+                    lr_backoff.apply(optimizer)
 
                 # 2. Read its numbers with one sync, and run the checks. A fault leaves the optimizer no gradients.
                 is_allowed = has_closure or checks_later or phases.check_update(optimizer, overflow=overflow)
@@ -65,7 +67,8 @@ class StepController:
                 yield is_allowed
 
                 # 4. Scan its results if they were in doubt. After a fault: undo, replay, decide and act.
-                lr_backoff.release()
+                if lr_backoff.is_on:
+                    lr_backoff.release()
                 phases.finish_update(optimizer)
 
                 # 5. End the step, unless its iteration goes on. The detector then takes the loss.

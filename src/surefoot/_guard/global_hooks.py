@@ -21,6 +21,7 @@ from surefoot._compat.compiler import around_eagerly, eagerly
 from surefoot._guard.controller import StepController
 from surefoot._patching import Installer, PatchGroup, around, own_calls, wrap
 from surefoot._recording import recorder
+from surefoot._recording.thread import local
 from surefoot._step import REJECTED
 
 
@@ -61,35 +62,37 @@ def listener_of(optimizer: object) -> Listener | None:
 def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> None:
     if own_calls.depth or in_backward_pass():
         return backward(tensors, grad_tensors, *args, **kwargs)
-    with recorder.paused() as thread:
-        if thread.runs_other_model:
-            _thread.scaled = ()
-            backward(tensors, grad_tensors, *args, **kwargs)
-            return thread.backward_ended(is_ours=False)
-        root = tensors[0] if isinstance(tensors, (list, tuple)) and len(tensors) == 1 else tensors
-        root = root if isinstance(root, Tensor) else None
-        scaled, _thread.scaled = _thread.scaled, ()
-        loss = root if root is not None and grad_tensors is None and root.numel() == 1 else None
-        if scaled:
-            parts = [part for part, result in scaled if result is root] or [part for part, _ in scaled]
-            loss = parts[0] if len(parts) == 1 else torch.stack([part.detach().float().sum() for part in parts]).sum()
-        running, is_ours = [], False
-        try:
-            for listener in PATCHES.listeners():
-                if started := listener.controller.passes.backward_starting(root, is_scaled=bool(scaled)):
-                    running.append((listener.controller, started))
-            backward(tensors, grad_tensors, *args, **kwargs)
-            for controller, started in running:
-                is_ours |= controller.passes.backward_ended(started, loss)
-        except BaseException as error:
-            for controller, _ in running:
-                controller.errors.raised(error, recorder.capture(loss))
-            raise
-        finally:
-            for _, started in running:
-                if started.hook:
-                    started.hook.__exit__(None, None, None)
-        return thread.backward_ended(is_ours=is_ours)
+    if not ((thread := local.thread) and thread.pauses):  # `Tensor.backward` has paused it
+        with recorder.paused():
+            return _backward(backward, tensors, grad_tensors, *args, **kwargs)
+    if thread.runs_other_model:
+        _thread.scaled = ()
+        backward(tensors, grad_tensors, *args, **kwargs)
+        return thread.backward_ended(is_ours=False)
+    root = tensors[0] if isinstance(tensors, (list, tuple)) and len(tensors) == 1 else tensors
+    root = root if isinstance(root, Tensor) else None
+    scaled, _thread.scaled = _thread.scaled, ()
+    loss = root if root is not None and grad_tensors is None and root.numel() == 1 else None
+    if scaled:
+        parts = [part for part, result in scaled if result is root] or [part for part, _ in scaled]
+        loss = parts[0] if len(parts) == 1 else torch.stack([part.detach().float().sum() for part in parts]).sum()
+    running, is_ours = [], False
+    try:
+        for listener in PATCHES.listeners():
+            if started := listener.controller.passes.backward_starting(root, is_scaled=bool(scaled)):
+                running.append((listener.controller, started))
+        backward(tensors, grad_tensors, *args, **kwargs)
+        for controller, started in running:
+            is_ours |= controller.passes.backward_ended(started, loss)
+    except BaseException as error:
+        for controller, _ in running:
+            controller.errors.raised(error, recorder.capture(loss))
+        raise
+    finally:
+        for _, started in running:
+            if started.hook:
+                started.hook.__exit__(None, None, None)
+    return thread.backward_ended(is_ours=is_ours)
 
 
 def _total_norm(
@@ -113,7 +116,7 @@ def _clip(clip: Callable[..., None], parameters: Any, max_norm: Any, norm: Tenso
     """A loop that clips by norm is spared a read of its gradients, and a second if it then leaves them alone."""
     if torch.compiler.is_compiling() or own_calls.depth or _thread.l2_norm is not norm:
         return clip(parameters, max_norm, norm, *args, **kwargs)
-    with recorder.paused() as thread:
+    with local.thread or recorder.paused() as thread:
         _thread.l2_norm = clipped = None
         for listener in PATCHES.listeners():
             if (phases := listener.controller.phases).step.gradients is not None:

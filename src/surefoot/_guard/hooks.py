@@ -52,6 +52,8 @@ class Hooks:
         self._skips_seen: dict[int, int] = {}
         #: The updates that are running.
         self._running: dict[ref[Optimizer], Update] = {}
+        #: A wrapper that had no gradients yet, whose update is checked when it calls the optimizer inside it.
+        self._unchecked: ref[Optimizer] | None = None
         self._uncompiled = eagerly(lambda function, *args: function(*args))
         for optimizer in controller.components.optimizers:
             self._add_optimizer(optimizer)
@@ -122,7 +124,7 @@ class Hooks:
         return (args[0], *rest), kwargs
 
     def _step(self, outer: ref[Optimizer], step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if (optimizer := self._uncompiled(self._not_running, outer)) is None:  # a wrapper calls the one inside it
+        if (optimizer := self._uncompiled(self._not_running, outer)) is None:
             return step(*args, **kwargs)
         try:
             args, kwargs = self._uncompiled(self._start, optimizer, args, kwargs, True)
@@ -136,7 +138,15 @@ class Hooks:
         return result
 
     def _not_running(self, outer: ref[Optimizer]) -> Optimizer | None:
-        return None if outer in self._running else outer()
+        """Return the optimizer whose update begins. If it has begun, this is the call of one inside it."""
+        if outer not in self._running:
+            self._unchecked = None
+            return outer()
+        if self._unchecked == outer and (optimizer := outer()):
+            self._unchecked = None
+            if not self.controller.phases.check_update(optimizer):
+                raise _Rejected(None)
+        return None
 
     def _start(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], is_wrapped: bool
@@ -144,7 +154,11 @@ class Hooks:
         """Check the update, or return arguments whose closure will."""
         closure = kwargs.get("closure", args[0] if args else None)
         if not callable(closure):
-            if not self._begin(optimizer) and is_wrapped:
+            # Where no backward pass has left gradients, a wrapper may make them, as Opacus does from those of each sample.
+            if is_wrapped and self.controller.step.gradients is None and inner_optimizers(optimizer):
+                self._unchecked = ref(optimizer)
+                self._begin(optimizer, checks_later=True)
+            elif not self._begin(optimizer) and is_wrapped:
                 raise _Rejected(None)
             return args, kwargs
         is_sam = gradients_of(parameters_of(optimizer)) and inner_optimizers(optimizer)

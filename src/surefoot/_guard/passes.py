@@ -83,7 +83,8 @@ class Passes:
         self._has_called_its_model = False
         if phases.warnings.never_stepped:
             phases.warnings.note_backward_pass()
-        micro_batch, step = self.micro_batch(), phases.step
+        micro_batch = phases.step.micro_batches[-1] if phases.step.phase is ACCUMULATING else self.micro_batch()
+        step = phases.step
         if backward.starts_afresh and step.gradients is not None:
             self._forget_cleared_passes()
         if step.gradients is None:

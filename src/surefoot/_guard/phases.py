@@ -78,7 +78,8 @@ class Phases:
         ranks = self.components.ranks
         if ranks.size > 1:
             self.components.refuse_join()
-        if ranks.size == 1 or (delimited and ranks.are_connected):  # one rank may call its model alone
+        is_with_all_ranks = ranks.size == 1 or (delimited and ranks.are_connected)  # one may call its model alone
+        if is_with_all_ranks and (self.state.recovery or self.state.unseen):
             self.actions.prepare_step()
         if exact:
             self.backup.save(exact=True)

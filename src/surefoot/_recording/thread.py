@@ -307,7 +307,7 @@ class RecordingThread(TorchFunctionMode):
             return
         if self.outermost:
             self._abandon(self.outermost)
-        is_apart = not (is_ours or self._is_training) and self._listeners_call_their_models()
+        is_apart = self.runs_other_model or (not (is_ours or self._is_training) and self._listeners_call_their_models())
         for call in self.tape.calls if is_apart else ():
             for module in call.modules:
                 self._leave_alone(module)

@@ -58,6 +58,8 @@ class LRBackoff:
         self._components = components
         self._warm_up = WarmUp(Fixed(1.0), steps=rewarm_steps)
         self.limits = LRLimits()
+        #: False until the run has been rolled back, or has loaded a state.
+        self.is_on = False
         #: Updates since the last rollback, while warming up.
         self._warming: int | None = None
         self._scheduled: list[tuple[dict[str, Any], Any]] = []
@@ -75,8 +77,7 @@ class LRBackoff:
         return limits.scale
 
     def apply(self, optimizer: Optimizer) -> None:
-        is_lowered = self._warming is not None or self.limits.scale != 1 or self.limits.ceiling < math.inf
-        if is_lowered and not self._scheduled and (factor := self.factor) != 1:
+        if not self._scheduled and (factor := self.factor) != 1:
             groups = {id(group): group for member in with_inner(optimizer) for group in member.param_groups}
             self._scheduled = [(group, group["lr"]) for group in groups.values() if group.get("lr") is not None]
             for group, lr in self._scheduled:
@@ -94,7 +95,7 @@ class LRBackoff:
             self._warming = self._warming + 1 if self._warming + 1 < self._warm_up.steps else None
 
     def warm_up_again(self) -> None:
-        self._warming = 0
+        self._warming, self.is_on = 0, True
 
     def state_dict(self) -> dict[str, Any]:
         ceiling = self.limits.ceiling if self.limits.ceiling < math.inf else None
@@ -102,4 +103,4 @@ class LRBackoff:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.limits = LRLimits(state["scale"], state["ceiling"] or math.inf, state["keeps_shape"])
-        self._warming = state["warming"]
+        self._warming, self.is_on = state["warming"], True

@@ -4,6 +4,7 @@ The ranks agree on each trial before it begins, and on each collective before it
 failed, as when memory runs out, tells the others at the very point where they would have waited for it.
 """
 
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -45,8 +46,8 @@ class Lockstep:
 
     def before_collective(self, call: Call, members: tuple[int, ...]) -> None:
         """Raise on every rank, unless all are at a collective, and each group's members at the same one."""
-        # The sizes of an all-to-all differ by design.
-        shapes = [] if "to_all" in call.op.name or "toall" in call.op.name else [t.shape for t in call.inputs()]
+        # The sizes of an all-to-all differ by design, and the root of a scatter has more tensors than the others.
+        shapes = None if re.search("to_?all", call.op.name) else {tensor.shape for tensor in call.inputs()}
         plans = self._ranks.gather((members, call.op.name, shapes))
         if not all(plan and all(plans[member] == plan for member in plan[0]) for plan in plans.values()):
             self._is_broken = True

@@ -17,6 +17,7 @@ from surefoot._replay.lockstep import Lockstep
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._replay.sandbox import Sandbox, sandboxed
 from surefoot._replay.trials import Observer, Outcome, OutOfStep, ReplayRefused, Trial, WouldCommunicate
+from surefoot._state import optimizer
 from surefoot._tensors.layouts import local
 from surefoot._tensors.losses import checked_loss
 from surefoot._tensors.scan import DeferredScalar, add, deferred, read, square_sum
@@ -136,19 +137,20 @@ class Replays:
                 if self._interruption or not observer.observe_error(error):
                     raise
                 return math.nan, 0.0
-            # In step, the other ranks need this one's part in the backward pass.
-            if (observer.observe_loss(loss) or self._lockstep) and trial.backward and loss.requires_grad:
+            is_wanted = observer.observe_loss(loss)
+            if trial.backward and loss.requires_grad and is_wanted:
                 # Isolated flat shards leave the gradients in place, and FSDP2 still averages them.
-                with (
+                tap = (
                     nullcontext() if sharding.is_flat else sharding.tapped(lambda own: squares.append(square_sum(own)))
-                ):
-                    leaves = sandbox.backward(loss if trial.loss_scale == 1 else loss * trial.loss_scale)
-                trained = (
-                    sharding.unreduced()
-                    if squares
-                    else [p.grad for p in self._run.trained(leaves) if p.grad is not None]
                 )
-                squares.append(square_sum(trained))
+                with tap:
+                    leaves = sandbox.backward(loss if trial.loss_scale == 1 else loss * trial.loss_scale)
+                own = sharding.unreduced() if squares else optimizer.gradients_of(self._run.trained(leaves))
+                squares.append(square_sum(own))
+            elif trial.backward and loss.requires_grad and self._lockstep:
+                with ignoring_failures():  # only the other ranks need it
+                    sandbox.backward(loss * trial.loss_scale)
+                self._interruption = None
         return deferred(local(loss).detach()), add(squares)
 
     def _before_operation(self, call: Call) -> None:

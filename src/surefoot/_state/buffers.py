@@ -117,7 +117,7 @@ class SavedBuffers:
 
     def _changing(self) -> list[_SavedBuffer]:
         """Return all but the masks that are untouched."""
-        if not self._masks or _versions(_live(self._masks)) == self._mask_versions:
+        if _versions(_live(self._masks)) == self._mask_versions:
             return self._others
         return [saved for saved in self._saved if not saved.is_untouched_mask()]
 
@@ -134,7 +134,7 @@ class SavedBuffers:
         self._attributes = dict(zip(self._owners, map(dict, map(vars, self._owners.values())), strict=True))
         self._saves += 1
         tests_for_masks = self._saves % _MASK_TEST_INTERVAL == _FIRST_MASK_TEST
-        changing = self._saved if tests_for_masks and self._masks else self._changing()
+        changing = self._others if not self._masks else self._saved if tests_for_masks else self._changing()
         live = _live(changing)
         self._held.update(zip(changing, live, strict=True))
         parts, kinds = list(filter(partial(is_not, None), live)), list(map(type, live))
@@ -192,7 +192,7 @@ class SavedBuffers:
             return 0.0
         if None in map(_overflows, self._saved):
             _classify([saved for saved in self._saved if saved.overflows is None])
-        changing = self._changing()
+        changing = self._changing() if self._masks else self._others
         overflows = list(map(_overflows, changing))
         usual = list(filter(partial(is_not, None), compress(_live(changing), map(not_, overflows))))
         pairs: dict[torch.device, list[Tensor]] = defaultdict(list)
@@ -202,7 +202,8 @@ class SavedBuffers:
             before = [values for copy in saved.copies for values in floating_values(copy)]
             for pair in zip(before, floating_values(live), strict=False):
                 pairs[pair[1].device] += [values if values.dtype in REDUCIBLE else values.float() for values in pair]
-        return add([square_sum(usual), *map(_infinite_if_newly_nonfinite, pairs.values())])
+        total = square_sum(usual)
+        return add([total, *map(_infinite_if_newly_nonfinite, pairs.values())]) if pairs else total
 
     def damaged(self) -> list[tuple[str, Tensor]]:
         """Return the buffers that had gained a NaN before `save`. An infinity may have been set on purpose."""

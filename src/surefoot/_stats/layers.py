@@ -59,7 +59,9 @@ class LayerMonitor:
         self.names: list[str] = []
         self.parameters: list[Tensor] = []
         self.samples: deque[LayerSample] = deque(maxlen=_MOST_SAMPLES)
-        self._age = self._next = self._dense_until = self._updates = 0
+        self._age = self._dense_until = self._updates = 0
+        #: The steps until the next sample. It is due at 0.
+        self.wait = 0
         self._lr_sum = 0.0
         self._allowance: float = _MOST_EARLY_SAMPLES
         self.samples_since_restart = 0
@@ -67,11 +69,6 @@ class LayerMonitor:
         self._shared_sums: Column | None = None
         #: The gradients at the start of this update's latest backward pass, and which were non-zero at every start.
         self._left: tuple[list[Tensor | None], Tensor] | None = None
-
-    @property
-    def is_due(self) -> bool:
-        """Whether the coming update is to be sampled."""
-        return self._age >= self._next
 
     @property
     def is_sampled_twice_unchanged(self) -> bool:
@@ -87,15 +84,15 @@ class LayerMonitor:
 
     def restart(self) -> None:
         """Sample as at the start of a run, since the weights may have been replaced on purpose."""
-        self._age = self._next = self._dense_until = self.samples_since_restart = 0
+        self._age = self.wait = self._dense_until = self.samples_since_restart = 0
 
     def sample_densely(self, steps: int) -> None:
-        self._next, self._dense_until = self._age, self._age + steps
+        self.wait, self._dense_until = 0, self._age + steps
 
     def sample_soon(self) -> None:
         """Bring the next sample forward, as long as the allowance for that lasts. A noisy run uses it up."""
-        if self._next > self._age + _SHORT_GAP and self._allowance >= 1:
-            self._next, self._allowance = self._age + _SHORT_GAP, self._allowance - 1
+        if self.wait > _SHORT_GAP and self._allowance >= 1:
+            self.wait, self._allowance = _SHORT_GAP, self._allowance - 1
 
     def backward_starting(self) -> None:
         """Note which gradients are still there. Only call it when a sample is due."""
@@ -141,7 +138,7 @@ class LayerMonitor:
     def add(self, step: int, slot: Sequence[float], grad_norm: float | None) -> None:
         """Keep a sample. `grad_norm` is the total before clipping, to which the parameters' norms are scaled."""
         has_grad, uncleared, *squares, moved, apart, sums = np.array(slot, dtype=np.float64).reshape(_COLUMNS, -1)
-        self._next = self._age + (1 if self._age < self._dense_until else min(1 + self._age // 3, _LONGEST_GAP))
+        self.wait = 1 if self._age < self._dense_until else min(1 + self._age // 3, _LONGEST_GAP)
         if not len(has_grad) or np.isnan(has_grad).any():  # some rank could not measure
             return
         grads, weights, size, change = np.sqrt(squares)
@@ -163,7 +160,7 @@ class LayerMonitor:
 
     def count_step(self) -> None:
         """Count a step that has reached its update, whether or not that goes ahead."""
-        self._age += 1
+        self._age, self.wait = self._age + 1, max(self.wait - 1, 0)
         self._allowance = min(self._allowance + 1 / _STEPS_PER_EARLY_SAMPLE, _MOST_EARLY_SAMPLES)
         self._left = None
 
