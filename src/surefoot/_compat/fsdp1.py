@@ -43,6 +43,7 @@ class FSDP1(FlatSharding):
                 vars(owner).update(attributes)
             for handle in handles:
                 if handle.uses_sharded_strategy and not handle.needs_unshard():  # the pass has ended halfway
-                    handle._free_unsharded_flat_param()
+                    handle.flat_param.grad = None
+                    handle.reshard(free_unsharded_flat_param=True)
             for flat, gradient in zip(self._flat, gradients, strict=True):
                 flat.grad = gradient

@@ -154,7 +154,7 @@ class Hooks:
         """Check the update, or return arguments whose closure will."""
         closure = kwargs.get("closure", args[0] if args else None)
         if not callable(closure):
-            # Where no backward pass has left gradients, a wrapper may make them, as Opacus does from those of each sample.
+            # A wrapper may make gradients that no backward pass has left, as Opacus does from those of each sample.
             if is_wrapped and self.controller.step.gradients is None and inner_optimizers(optimizer):
                 self._unchecked = ref(optimizer)
                 self._begin(optimizer, checks_later=True)
