@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -70,7 +70,7 @@ def check_gradients(
     model = _checkable(model)
     require_loss_fn(loss_fn)
     GRADIENT_CHECK.require()
-    with PassCounter() as counter, _uncompiled():
+    with closing(PassCounter()) as counter, _uncompiled():
         report = _Check(Problem(model, batch, loss_fn, counter.count_pass), options, counter).run()
     if verbose:
         Console().print(render(report, verbose=True))
@@ -144,7 +144,9 @@ class _Check:
                 self._mark_inconclusive(name, "the loss gives no tensor a gradient, so there is nothing to compare")
         mismatches = {name: mismatches[name] for name in self._named("ok") if name in mismatches}
         mismatches = native.unexplained(self._problem, mismatches, torch.finfo(native.dtype).eps)
-        unchecked = {name: mismatches[name] for name in self._recheck(mismatches, dtype_name(native.dtype))}
+        summary = "{}; only in " + dtype_name(native.dtype)
+        inconclusive = self._recheck(self._problem, None, mismatches, summary, persist=False)
+        unchecked = {name: mismatches[name] for name in inconclusive}
         self._report_mismatches(unchecked, native, comparable=same_loss and not native.random)
         self._check_scaled(native, upcast)
         return upcast or native.dtype
@@ -158,27 +160,22 @@ class _Check:
         with replicate(problem, None) as own:
             own.differentiate()
             names = [t.name for t in own.targets if t.name in passed and not native.scales_to(t, _LOSS_FACTOR)]
-        if not names:
-            return
         del own
-        with replicate(problem, upcast) as replica:
-            replica.differentiate()
-            checks = self._check_tensors(replica, names, persist=True)
         summary = f"wrong once the loss is multiplied by {_LOSS_FACTOR}: a backward pass ignores or misuses grad_output"
-        failed = {check.name: replace(check, summary=summary) for check in checks if check.verdict == "failed"}
-        self._checks |= failed
-        self._blame(problem, upcast, failed)
+        self._recheck(problem, upcast, names, summary, persist=True)
 
-    def _recheck(self, names: Collection[str], dtype: str) -> list[str]:
-        """Check in the model's own type, and return the tensors that could not be checked there."""
+    def _recheck(
+        self, problem: Problem, upcast: torch.dtype | None, names: Collection[str], summary: str, *, persist: bool
+    ) -> list[str]:
+        """Check again, and return the tensors that could not be checked. `summary` is a template for a failure's."""
         if not names:
             return []
-        with replicate(self._problem, None) as own:
-            own.differentiate()
-            checks = self._check_tensors(own, names, persist=False)
-        failed = {c.name: replace(c, summary=f"{c.summary}; only in {dtype}") for c in checks if c.verdict == "failed"}
+        with replicate(problem, upcast) as replica:
+            replica.differentiate()
+            checks = self._check_tensors(replica, names, persist=persist)
+        failed = {c.name: replace(c, summary=summary.format(c.summary)) for c in checks if c.verdict == "failed"}
         self._checks |= failed
-        self._blame(self._problem, None, failed)
+        self._blame(problem, upcast, failed)
         return [check.name for check in checks if check.verdict == "inconclusive"]
 
     def _report_mismatches(self, unchecked: dict[str, float], native: NativePass, *, comparable: bool) -> None:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from surefoot._gradients.differences import NOISE_MARGIN, Estimate, Probe
-from surefoot._gradients.noise import Noise
+from surefoot._gradients.differences import NOISE_MARGIN, Estimate, Noise, Probe
 from surefoot._gradients.replica import Replica
 from surefoot._gradients.targets import Direction, Target
 
@@ -53,7 +52,6 @@ class Comparator:
         self.step = step_size or self._first_step()
 
     def probe(self, direction: Direction) -> Probe:
-        """Return the loss along a direction."""
         return Probe(self.replica, self.target, direction, self.noise.deviation)
 
     def compare(self, direction: Direction) -> Comparison:

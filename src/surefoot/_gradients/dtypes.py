@@ -75,7 +75,6 @@ class NativePass(NamedTuple):
         return bool((target.gradient - expected).abs().max() <= self.rounding_tolerance * expected.abs().max())
 
     def is_large(self, name: str, gap: float) -> bool:
-        """Whether a mismatch is large for its gradient."""
         return not gap <= _LARGE * float(self.gradients[name].abs().max())
 
     def _gap(self, target: Target) -> float:

@@ -42,9 +42,6 @@ class PassCounter:
         """Name the stage that the check is in, and how many tensors are through it."""
         self._bar.update(self._task, description=stage, completed=done, total=total)
 
-    def __enter__(self) -> "PassCounter":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()

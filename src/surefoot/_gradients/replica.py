@@ -81,7 +81,6 @@ class Replica:
         self._owners = {_memory(t.source): t for t in self.targets if _fills_memory(t.source)}
 
     def loss(self) -> float:
-        """Run a forward pass."""
         return self.forward().item()
 
     def loss_at(self, moves: Sequence[Move], distance: float) -> float:
@@ -123,7 +122,6 @@ class Replica:
             target.working.grad = None
 
     def rewind(self) -> None:
-        """Restore the RNG state."""
         self._mode.rewind_generators()
         self.rng_state.restore()
 

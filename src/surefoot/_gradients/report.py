@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, RenderableType, group
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -116,23 +116,15 @@ class GradientReport:
         return render(self, verbose=False)
 
     def __repr__(self) -> str:
-        return _as_text(self)
+        console = Console(width=160, color_system=None, force_jupyter=False)
+        with console.capture() as capture:
+            console.print(render(self, verbose=False))
+        return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-def _as_text(report: GradientReport) -> str:
-    """Return the report as plain text."""
-    console = Console(width=160, color_system=None, force_jupyter=False)
-    with console.capture() as capture:
-        console.print(render(report, verbose=False))
-    return "\n".join(line.rstrip() for line in capture.get().splitlines())
-
-
-def render(report: GradientReport, *, verbose: bool) -> RenderableType:
+@group()
+def render(report: GradientReport, *, verbose: bool) -> Iterator[RenderableType]:
     """Return the verdict and what went wrong; if `verbose`, also everything that went right."""
-    return Group(*_parts(report, verbose))
-
-
-def _parts(report: GradientReport, verbose: bool) -> Iterator[RenderableType]:
     yield Text(_headline(report), style=_STYLES[report.verdict])
     for line in (*(f"The gradient goes wrong in {culprit}." for culprit in report.culprits), *report.notes):
         yield Text(printable(line))

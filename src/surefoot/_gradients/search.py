@@ -26,7 +26,6 @@ class TensorResult:
 
 
 def check_entries(comparator: Comparator) -> TensorResult:
-    """Compare every entry."""
     target = comparator.target
     wrong, right, comparisons = [], [], []
     for position in range(0, target.size, len(target.parts(0))):

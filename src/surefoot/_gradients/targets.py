@@ -68,7 +68,6 @@ class Target:
         return self._real.reshape(-1)[start:stop].clone()
 
     def write(self, start: int, values: torch.Tensor) -> None:
-        """Set a run of entries."""
         stop = start + len(values)
         if self._real.is_contiguous():
             self._real.view(-1)[start:stop] = values

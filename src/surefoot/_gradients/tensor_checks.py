@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from surefoot._gradients.comparison import Agreement, Comparator
-from surefoot._gradients.noise import measure_noise
+from surefoot._gradients.differences import measure_noise
 from surefoot._gradients.replica import Replica
 from surefoot._gradients.report import GradientEntry, TensorCheck
 from surefoot._gradients.search import TensorResult
@@ -18,6 +18,7 @@ Method = Callable[[Comparator, torch.Generator], TensorResult]
 # How far all values are moved before each new attempt, in units of each tensor's scale. ReLUs at exactly
 # zero and ties in a maximum are common, and there no derivative exists to compare with.
 _PERTURBATIONS = (1e-4, 1e-2)
+_FACTOR_NAMES = {"2": "twice too large", "0.5": "half what it should be", "-1": "has the wrong sign"}
 
 
 def check_tensors(
@@ -114,7 +115,7 @@ def _describe_error(target: Target, result: TensorResult) -> str:
     if not count:
         return "wrong along a random direction, but no single entry is wrong by more than the rounding noise"
     if (count == target.working.numel() or not result.complete) and (factor := _common_factor(result)):
-        return _describe_factor(factor)
+        return _FACTOR_NAMES.get(f"{factor:.4g}", f"{factor:.6g} times what it should be")
     if result.complete:
         return f"{count:,} of {target.working.numel():,} entries {'is' if count == 1 else 'are'} wrong"
     return f"wrong in {count:,} {'entry' if count == 1 else 'entries'} found, and in more that are not listed"
@@ -129,8 +130,3 @@ def _common_factor(result: TensorResult) -> float | None:
     ratios = [analytical / numerical for analytical, numerical in pairs]
     factor = ratios[-1].real
     return factor if all(abs(ratio - factor) <= 0.01 * abs(factor - 1) for ratio in ratios) else None
-
-
-def _describe_factor(factor: float) -> str:
-    names = {"2": "twice too large", "0.5": "half what it should be", "-1": "has the wrong sign"}
-    return names.get(f"{factor:.4g}", f"{factor:.6g} times what it should be")
