@@ -45,7 +45,6 @@ class Bookmark:
         return batches
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the counts and the random states."""
         return {
             "steps": self.steps,
             "batches": self.batches,

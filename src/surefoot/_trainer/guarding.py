@@ -65,7 +65,6 @@ class Guarding:
             self._controller.state.raise_if_stopped()
 
     def state_dict(self) -> dict[str, Any] | None:
-        """Return the guard's state."""
         return self._latest.state_dict() if self._latest else None
 
     def load_state_dict(self, saved: dict[str, Any] | None) -> None:

@@ -13,8 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from surefoot._trainer.bookmark import Bookmark
 from surefoot._trainer.guarding import Guarding
 from surefoot._trainer.hooks import Hooks
-from surefoot._trainer.meter import Meter
-from surefoot._trainer.metrics import Metric
+from surefoot._trainer.metrics import Meter, Metric
 from surefoot._trainer.options import length
 from surefoot._trainer.step import Step, to_device
 from surefoot.callbacks._state import Phase, State

@@ -65,7 +65,7 @@ class Step:
         loops.backward(loss, [state.optimizer], state.scaler, unscale=closes_window)
         self._fire("on_backward")
 
-    def update(self, *, withhold: bool = False) -> None:
+    def update(self, *, withhold: bool) -> None:
         """Clip, then step the optimizer and the scheduler, and leave in `skipped` whether that was vetoed."""
         state = self._state
         if withhold:
