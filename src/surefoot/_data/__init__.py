@@ -4,7 +4,6 @@
 `collation` finds the row behind each, and `previews` describes it. Each answers None unless it has proof.
 """
 
-from surefoot._data.bad_samples import BadSamples
 from surefoot._data.tracker import RowTracker, merge_rows
 
-__all__ = ["BadSamples", "RowTracker", "merge_rows"]
+__all__ = ["RowTracker", "merge_rows"]

@@ -24,6 +24,7 @@ from surefoot._tensors.trees import children, join, map_tensors, parse_batch
 _HEADER_BYTES_PER_TENSOR = 128
 _DTYPES = {str(value): value for value in vars(torch).values() if type(value) is torch.dtype}
 _COMPRESSED = {str(x): x for x in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)}
+_AS_TEXT = {"float": float, "complex": complex, "path": PurePath, "dtype": torch.dtype, "device": torch.device}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "float": float,
     "complex": complex,
@@ -194,16 +195,9 @@ def _fields(value: Any) -> dict[str, Any] | None:
 
 
 def _scalar(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"type": "float", "text": str(value)}
-    if value is None or isinstance(value, (int, float, str)):
+    if value is None or isinstance(value, (int, str)) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    for kind, name in (
-        (complex, "complex"),
-        (PurePath, "path"),
-        (torch.dtype, "dtype"),
-        (torch.device, "device"),
-    ):
+    for name, kind in _AS_TEXT.items():
         if isinstance(value, kind):
             return {"type": name, "text": str(value)}
     return {"type": "missing", "name": type(value).__name__}
@@ -227,7 +221,6 @@ class _Decoder:
         self._built: dict[str, torch.Tensor] = {}
 
     def decode(self, node: Any) -> Any:
-        """Return the value that a node describes."""
         if not isinstance(node, dict):
             return node
         match kind := node["type"]:
@@ -247,14 +240,17 @@ class _Decoder:
                 return self._bytes(node)
             case "dict" | "mapping":
                 items = {self.decode(key): self.decode(child) for key, child in node["items"]}
-                return items if kind == "dict" else _mapping(node["name"], items)
-            case "namedtuple" | "object":
-                build = _instance if kind == "object" else _named_tuple
-                return build(node["name"], {key: self.decode(child) for key, child in node["fields"].items()})
+                return items if kind == "dict" else type(node["name"], (_Mapping,), {})(items)
+            case "namedtuple":
+                base = namedtuple("Stored", list(node["fields"]), rename=True)  # type: ignore[misc]
+                return type(node["name"], (base, _Container), {})(*self._fields(node).values())
+            case "object":
+                fields = self._fields(node)
+                return dataclasses.make_dataclass(node["name"], fields, bases=(_Object,), eq=False)(**fields)
             case "device":
                 return self._place(node["text"])
             case "missing":
-                return _missing(node["name"])
+                return type(node["name"], (_Placeholder,), {})()
         if kind in _FROM_TEXT:
             return _FROM_TEXT[kind](node["text"])
         if kind in _FROM_ITEMS:
@@ -263,6 +259,9 @@ class _Decoder:
 
     def _items(self, node: dict[str, Any]) -> list[Any]:
         return [self.decode(child) for child in node["items"]]
+
+    def _fields(self, node: dict[str, Any]) -> dict[str, Any]:
+        return {key: self.decode(child) for key, child in node["fields"].items()}
 
     def _bytes(self, node: dict[str, Any]) -> bytes:
         return self._tensors[node["key"]].numpy().tobytes()
@@ -316,31 +315,14 @@ class _Container(_Placeholder):
 
 
 class _Mapping(_Container, dict[Any, Any]):
+    """A dict whose keys are also attributes."""
+
     def __getattr__(self, name: str) -> Any:
         return self[name] if name in self else super().__getattr__(name)
 
 
 class _Object(_Container):
+    """An object whose attributes are also keys."""
+
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
-
-
-def _mapping(name: str, items: dict[Any, Any]) -> Any:
-    """Return a dict whose keys are also attributes."""
-    return type(name, (_Mapping,), {})(items)
-
-
-def _named_tuple(name: str, fields: dict[str, Any]) -> Any:
-    """Return a named tuple."""
-    base = namedtuple("Stored", list(fields), rename=True)  # type: ignore[misc]
-    return type(name, (base, _Container), {})(*fields.values())
-
-
-def _instance(name: str, fields: dict[str, Any]) -> Any:
-    """Return a dataclass whose attributes are also keys."""
-    return dataclasses.make_dataclass(name, fields, bases=(_Object,), eq=False)(**fields)
-
-
-def _missing(name: str) -> Any:
-    """Return a placeholder for something that could not be stored, which says so when it is used."""
-    return type(name, (_Placeholder,), {})()

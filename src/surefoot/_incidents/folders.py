@@ -58,21 +58,14 @@ def publish(draft: Path, name: str) -> Path:
     """Rename the draft to the first of `name`, `name-2` and so on that is free, and return its new path."""
     attempts = itertools.count(2)
     folder = draft.with_name(name)
-    while not _claim(draft, folder):
+    while True:
+        try:
+            if not os.path.lexists(folder):
+                return draft.rename(folder)
+        except OSError:  # renaming fails on a folder that holds files, so only one of two racing writers wins
+            if not os.path.lexists(folder):
+                raise
         folder = draft.with_name(f"{name}-{next(attempts)}")
-    return folder
-
-
-def _claim(draft: Path, folder: Path) -> bool:
-    if os.path.lexists(folder):
-        return False
-    try:
-        draft.rename(folder)  # fails on a folder that holds files, so only one of two racing writers wins
-    except OSError:
-        if os.path.lexists(folder):
-            return False
-        raise
-    return True
 
 
 def delete(folder: Path) -> None:

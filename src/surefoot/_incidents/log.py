@@ -3,19 +3,18 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
-from surefoot._data import BadSamples
 from surefoot._distributed.ranks import Ranks
 from surefoot._incidents.incident import Action, Incident, Kind, StepCapture, from_json, repeat_key, to_json
 from surefoot._incidents.redaction import without_previews
 from surefoot._incidents.store import IncidentStore
 from surefoot._options import Options
 from surefoot._patching import ignore
-from surefoot._records import StepMetrics
+from surefoot._records import Diagnosis, StepMetrics
 from surefoot._records.text import printable, row_counts
 
 logger = logging.getLogger("surefoot")
@@ -37,6 +36,26 @@ class _Repeats:
     count: int = 0
     rows: Counter[int] = field(default_factory=Counter)
     causes: set[str] = field(default_factory=set)
+
+
+class BadSamples:
+    """`counts` maps a dataset index to its number of failed steps."""
+
+    def __init__(self) -> None:
+        self.counts: dict[int, int] = {}
+
+    def count(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Count one step against the diagnosis's rows, and return it with their totals."""
+        for index in diagnosis.dataset_indices or ():
+            self.counts[index] = self.counts.get(index, 0) + 1
+        rows = (row if row.index is None else replace(row, failures=self.counts[row.index]) for row in diagnosis.rows)
+        return replace(diagnosis, rows=tuple(rows))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {str(index): count for index, count in self.counts.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counts = {int(index): count for index, count in state.items()}
 
 
 class IncidentLog:

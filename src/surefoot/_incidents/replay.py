@@ -106,15 +106,12 @@ def optimizers_tree(model: nn.Module, optimizers: Sequence[optim.Optimizer]) -> 
     ]
 
 
-def _outline(model: torch.nn.Module) -> dict[str, str]:
+def _outline(model: nn.Module) -> dict[str, str]:
     """Return each parameter's type and shape, by which a model is recognised."""
-    return {name: _describe(parameter) for name, parameter in parameters_by_name(model).items()}
-
-
-def _describe(parameter: torch.Tensor) -> str:
-    if torch.nn.parameter.is_lazy(parameter):
-        return "uninitialised"
-    return f"{dtype_name(parameter.dtype)}{list(parameter.shape)}"
+    return {
+        name: "uninitialised" if nn.parameter.is_lazy(p) else f"{dtype_name(p.dtype)}{list(p.shape)}"
+        for name, p in parameters_by_name(model).items()
+    }
 
 
 def replay(

@@ -141,8 +141,21 @@ class IncidentStore:
                     archives[name] = Archive(tree)
         return archives
 
-    def _allot(self, entries: list[_Entry]) -> dict[_Entry, set[str]]:
-        return _allot(entries, max_incidents=self._max_incidents, max_bytes=self._max_bytes)
+    def _allot(self, entries: Sequence[_Entry]) -> dict[_Entry, set[str]]:
+        """Return the entries to keep, of those given oldest first, with the files that each may keep."""
+        room = self._max_bytes
+        kept: dict[_Entry, set[str]] = {}
+        for entry in _by_worth(entries)[: self._max_incidents]:
+            if entry.sizes[RECORD] <= room:
+                kept[entry] = {RECORD}
+                room -= entry.sizes[RECORD]
+        for entry, files in kept.items():
+            for name, share in _SHARES.items():
+                usable = name == SETUP or SETUP in files
+                if usable and name in entry.sizes and entry.sizes[name] <= room * share:
+                    files.add(name)
+                    room -= entry.sizes[name]
+        return kept
 
     def _prune(self) -> None:
         folder_of = {entry: folder for entry in self._entries if (folder := _own_folder(entry))}
@@ -156,23 +169,6 @@ class IncidentStore:
                 folders.delete(folder)
                 entry.incident.directory = None
         self._entries = [entry for entry in folder_of if entry in kept]
-
-
-def _allot(entries: Sequence[_Entry], *, max_incidents: int, max_bytes: int) -> dict[_Entry, set[str]]:
-    """Return the entries to keep, of those given oldest first, with the files that each may keep."""
-    room = max_bytes
-    kept: dict[_Entry, set[str]] = {}
-    for entry in _by_worth(entries)[:max_incidents]:
-        if entry.sizes[RECORD] <= room:
-            kept[entry] = {RECORD}
-            room -= entry.sizes[RECORD]
-    for entry, files in kept.items():
-        for name, share in _SHARES.items():
-            usable = name == SETUP or SETUP in files
-            if usable and name in entry.sizes and entry.sizes[name] <= room * share:
-                files.add(name)
-                room -= entry.sizes[name]
-    return kept
 
 
 def _by_worth(entries: Sequence[_Entry]) -> list[_Entry]:
