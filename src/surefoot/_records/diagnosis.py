@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
-from surefoot._records.summary import TensorSummary
 from surefoot._records.text import numbered, printable, short_path
 
 Phase = Literal["input", "parameter", "forward", "backward", "optimizer"]
@@ -33,6 +32,34 @@ class Hop:
     location: Location | None
     bad: int
     total: int
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """A tensor's counts of bad values and the range of its finite ones, or in `error` why it is unreadable."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nan: int = 0
+    posinf: int = 0
+    neginf: int = 0
+    minimum: float | None = None
+    maximum: float | None = None
+    error: str | None = None
+
+    @property
+    def bad(self) -> int:
+        """How many values are not finite."""
+        return self.nan + self.posinf + self.neginf
+
+    @property
+    def status(self) -> str:
+        """In words: "finite", the counts, or the error."""
+        if self.error:
+            return f"unreadable: {self.error}"
+        counts = ((self.nan, "NaN"), (self.posinf, "+inf"), (self.neginf, "-inf"))
+        return ", ".join(f"{count:,} {kind}" for count, kind in counts if count) or "finite"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,10 +126,37 @@ class Diagnosis:
     tensors: tuple[TensorSummary, ...] = ()
 
     def __str__(self) -> str:
-        return _as_text(self)
+        """Return the place, the source line, what was computed and the cure, a line each."""
+        lines = []
+        for place, source in [(_place(self), self.source), *_library(self)]:
+            if place:
+                lines += [place, f"    {source}"] if source else [place]
+        return printable("\n".join(lines + _sentences(self)))
 
     def _repr_html_(self) -> str:
-        return _as_html(self)
+        """Return the text's content, with the lines around the source and tables of the spread and the tensors."""
+        parts = [_element("strong", f"Fault: {self.harm}")] if self.harm else []
+        if place := _place(self):
+            parts.append(_element("p", place))
+            for number, text in self.context or [(self.lineno, self.source or "")]:
+                shade = "background:rgba(220,60,60,.2)" if number == self.lineno else ""
+                parts.append(_element("pre", f"{number:>4}  {text}", f"margin:0;{shade}"))
+        for place, source in _library(self):
+            parts += [_element("p", place), _element("pre", source)]
+        parts += [_element("p", sentence) for sentence in _sentences(self)]
+        hops: list[tuple[object, ...]] = [
+            (
+                hop.op,
+                hop.module or "",
+                hop.location.source if hop.location else "",
+                f"{hop.bad:,} of {hop.total:,}",
+            )
+            for hop in self.spread
+        ]
+        tensors: list[tuple[object, ...]] = [(t.name, list(t.shape), t.dtype, t.status) for t in self.tensors]
+        parts.append(_table("How it spread", ("operation", "module", "line", "bad values"), hops))
+        parts.append(_table("Tensors", ("name", "shape", "dtype", "values"), tensors))
+        return f"<div>{''.join(parts)}</div>"
 
 
 def _place(diagnosis: Diagnosis) -> str | None:
@@ -164,15 +218,6 @@ def _library(diagnosis: Diagnosis) -> list[tuple[str, str]]:
     return [(f"{short_path(library.filename)}:{library.lineno}, in {library.function}", library.source)]
 
 
-def _as_text(diagnosis: Diagnosis) -> str:
-    """Return the place, the source line, what was computed and the cure, a line each."""
-    lines = []
-    for place, source in [(_place(diagnosis), diagnosis.source), *_library(diagnosis)]:
-        if place:
-            lines += [place, f"    {source}"] if source else [place]
-    return printable("\n".join(lines + _sentences(diagnosis)))
-
-
 def _element(tag: str, text: object, style: str = "") -> str:
     return f'<{tag} style="text-align:left;{style}">{escape(printable(str(text)))}</{tag}>'
 
@@ -183,29 +228,3 @@ def _table(title: str, header: tuple[str, ...], rows: list[tuple[object, ...]]) 
     lines = [[_element("th", cell) for cell in header], *([_element("td", c) for c in row] for row in rows)]
     body = "".join(f"<tr>{''.join(cells)}</tr>" for cells in lines)
     return f"<details><summary>{title}</summary><table>{body}</table></details>"
-
-
-def _as_html(diagnosis: Diagnosis) -> str:
-    """Return the text's content, with the lines around the source and tables of the spread and the tensors."""
-    parts = [_element("strong", f"Fault: {diagnosis.harm}")] if diagnosis.harm else []
-    if place := _place(diagnosis):
-        parts.append(_element("p", place))
-        for number, text in diagnosis.context or [(diagnosis.lineno, diagnosis.source or "")]:
-            shade = "background:rgba(220,60,60,.2)" if number == diagnosis.lineno else ""
-            parts.append(_element("pre", f"{number:>4}  {text}", f"margin:0;{shade}"))
-    for place, source in _library(diagnosis):
-        parts += [_element("p", place), _element("pre", source)]
-    parts += [_element("p", sentence) for sentence in _sentences(diagnosis)]
-    hops: list[tuple[object, ...]] = [
-        (
-            hop.op,
-            hop.module or "",
-            hop.location.source if hop.location else "",
-            f"{hop.bad:,} of {hop.total:,}",
-        )
-        for hop in diagnosis.spread
-    ]
-    tensors: list[tuple[object, ...]] = [(t.name, list(t.shape), t.dtype, t.status) for t in diagnosis.tensors]
-    parts.append(_table("How it spread", ("operation", "module", "line", "bad values"), hops))
-    parts.append(_table("Tensors", ("name", "shape", "dtype", "values"), tensors))
-    return f"<div>{''.join(parts)}</div>"
