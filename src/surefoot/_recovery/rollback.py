@@ -11,7 +11,7 @@ from surefoot._records import Rollback, RootCause, StepMetrics
 from surefoot._recovery.lr_backoff import LRBackoff
 from surefoot._recovery.run_state import RunState, Snapshot
 from surefoot._recovery.schedule_catch_up import ScheduleCatchUp
-from surefoot._recovery.stores import DiskSnapshotStore, InMemorySnapshotStore, SnapshotStore
+from surefoot._recovery.stores import DiskSnapshotStore, InMemorySnapshotStore
 from surefoot._recovery.strategy import MARGIN_STEPS, RollbackAttempts, RollbackReason, Strategy, choose_strategy
 from surefoot._state.components import TrainingComponents
 from surefoot._state.rng import RNGState
@@ -49,9 +49,7 @@ class Recovery:
         self._components, self._options, self._detector, self._lr_backoff = components, options, detector, lr_backoff
         self._state = RunState(components, detector)
         folder = options.snapshot_directory
-        self._store: SnapshotStore = (
-            InMemorySnapshotStore() if folder is None else DiskSnapshotStore(folder, components)
-        )
+        self._store = InMemorySnapshotStore() if folder is None else DiskSnapshotStore(folder, components)
         #: Whether the snapshots in the store are known to be this run's.
         self._owns_store = False
         self._attempts = RollbackAttempts()
@@ -194,8 +192,7 @@ class Recovery:
             raise ValueError(f"none of the snapshots in {self._options.snapshot_directory} can be restored")
         for exception in self._restore(snapshot):
             logger.warning("%s", exception)
-        guard_state: dict[str, Any] = snapshot["guard"]
-        return guard_state
+        return snapshot["guard"]
 
     def _restore(self, snapshot: Snapshot) -> list[str]:
         """Return what could not be restored on any rank, since only one may keep an EMA."""

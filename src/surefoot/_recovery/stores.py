@@ -1,4 +1,4 @@
-"""Where snapshots are kept: in CPU memory, or on disk."""
+"""Where snapshots are kept: by step, in CPU memory or on disk. All ranks call each method together."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ import shutil
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,15 +24,6 @@ logger = logging.getLogger("surefoot")
 
 _VERSION = 2
 _PINNING_DEVICES = ("cuda", "xpu")
-
-
-class SnapshotStore(Protocol):
-    """Snapshots by step. All ranks call each method together."""
-
-    def steps(self) -> list[int]: ...
-    def put(self, step: int, state: Snapshot, evict: list[int]) -> None: ...
-    def get(self, step: int) -> Snapshot: ...
-    def drop(self, steps: list[int]) -> None: ...
 
 
 class InMemorySnapshotStore:
@@ -116,10 +107,9 @@ class DiskSnapshotStore:
             self._write(step, state)
         except Exception as error:
             failure = str(error) or repr(error)
-        failures = [failure for failure in self._ranks.gather(failure).values() if failure]
-        if failures:
-            logger.warning("The snapshot of step %d could not be written to %s: %s", step, self.directory, failures[0])
-        self.drop([step] if failures else evict)
+        if failure := next(filter(None, self._ranks.gather(failure).values()), None):
+            logger.warning("The snapshot of step %d could not be written to %s: %s", step, self.directory, failure)
+        self.drop([step] if failure else evict)
 
     def _write(self, step: int, state: Snapshot) -> None:
         state = shard_files.split_off(state, self._shards(step), self._ranks.group)
@@ -145,8 +135,8 @@ class DiskSnapshotStore:
                 failure = f"it has format version {state['version']}, and this surefoot reads up to {_VERSION}"
         except Exception as error:
             failure = str(error).partition("\n")[0] or repr(error)
-        if failures := [failure for failure in self._ranks.gather(failure).values() if failure]:
-            raise ValueError(f"{self._file(step)} cannot be read: {failures[0]}")
+        if failure := next(filter(None, self._ranks.gather(failure).values()), None):
+            raise ValueError(f"{self._file(step)} cannot be read: {failure}")
         state = shard_files.fill_in(state, self._components.named_parameters(), self._shards(step), self._ranks.group)
         return from_version_1(state, self._components) if state["version"] == 1 else state
 
