@@ -5,8 +5,7 @@ import logging
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from rich.console import Console
@@ -16,7 +15,6 @@ from surefoot._records.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments."""
     parser.add_argument("--directory", type=Path, default="incidents", metavar="DIR", help="default: incidents")
 
 
@@ -46,7 +44,10 @@ def run(args: argparse.Namespace) -> int:
 
     console.out('\nOr add one line: guard = surefoot.Guard(model, optimizer, on_fault="skip")', style="bold")
     training = digits.Training()
-    with Guard(training.model, training.optimizer, on_fault="skip", directory=None) as guard, _unlogged():
+    with Guard(training.model, training.optimizer, on_fault="skip", directory=None) as guard, ExitStack() as undo:
+        logger = logging.getLogger("surefoot")
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)  # the guard logs every skip as a warning, and one has been shown already
         accuracy = training.run()
     console.out("Skipped {skips} of {steps:,} steps. ".format(**guard.counts) + accuracy, style="green")
     return 0
@@ -57,15 +58,3 @@ def _without_repeats(log: str) -> str:
     entries = re.split(r"\n(?=\S)", log.strip())
     first = [entry for entry in entries if entry.startswith("Step")][:1]
     return "\n".join([*first, "...", entries[-1]])
-
-
-@contextmanager
-def _unlogged() -> Iterator[None]:
-    """The guard logs every skip as a warning, and one has been shown already."""
-    logger = logging.getLogger("surefoot")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -13,7 +13,6 @@ from surefoot._report.tables import tally
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments."""
     parser.add_argument("directory", type=Path, metavar="DIR", help="a folder of incidents, or one incident's")
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html"

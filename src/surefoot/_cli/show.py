@@ -13,7 +13,6 @@ from surefoot._report.terminal import print_contents
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments."""
     parser.add_argument(
         "directory", type=Path, metavar="DIR", help="a folder of incidents, or one incident's for more detail"
     )

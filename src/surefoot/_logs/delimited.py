@@ -57,7 +57,8 @@ def read_delimited(text: str, found: Header, asked: Choice) -> Columns:
             if len(row) != width:
                 row = _fitted(row, width, line)
             if row[key] == header[key]:  # a resumed run writes its header again
-                _refuse_new_header(row, header, line)
+                if [name.strip() for name in row] != header:
+                    raise UsageError(f"line {line} starts a table with other columns. Check each table by itself.")
                 continue
             for index, add_place, add_cell in appends:
                 if (cell := row[index].strip()) not in BLANKS:
@@ -124,8 +125,3 @@ def _fitted(row: list[str], width: int, line: int) -> list[str]:
     if any(row[width:]):
         raise UsageError(f"line {line} has {len(row)} cells, but the header has {width}.")
     return row[:width] + [""] * (width - len(row))
-
-
-def _refuse_new_header(row: list[str], header: list[str], line: int) -> None:
-    if [name.strip() for name in row] != header:
-        raise UsageError(f"line {line} starts a table with other columns. Check each table by itself.")

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import islice
 from typing import Literal, NamedTuple
 
 from surefoot._errors import UsageError
@@ -106,17 +105,14 @@ def choose(names: Iterable[str], counts: Mapping[str, int], asked: Choice) -> Ch
 
 
 def step_column(names: Iterable[str]) -> str | None:
-    """Return the column that counts steps, if there is one."""
     return _first(names, _STEP_NAMES, _STEP_FILLERS)
 
 
 def epoch_column(names: Iterable[str]) -> str | None:
-    """Return the column that counts epochs, if there is one."""
     return _first(names, ("epoch", "epochs"), _STEP_FILLERS)
 
 
 def learning_rate_column(names: Iterable[str]) -> str | None:
-    """Return the learning rate's column, if there is one."""
     return _first(names, _RATE_NAMES, _TRAINING | {"optim", "optimizer"})
 
 
@@ -170,5 +166,5 @@ def _stem(name: str, fillers: set[str]) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(repr(name[:80]) for name in islice(names, _LISTED))
+    shown = ", ".join(repr(name[:80]) for name in names[:_LISTED])
     return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED:,} more"

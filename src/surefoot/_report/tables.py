@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from surefoot._incidents import Incident
-from surefoot._records import Diagnosis, Location, RootCause, TensorSummary
+from surefoot._records import Diagnosis, RootCause, TensorSummary
 from surefoot._records.text import numbered, row_counts
 from surefoot._report.contents import Contents
 
@@ -111,7 +111,8 @@ def spread(diagnosis: Diagnosis, *, with_source: bool = True) -> Table:
             hop.phase,
             f"{hop.bad:,} of {hop.total:,}",
             hop.module or "",
-            *_line(hop.location, with_source),
+            f"{PurePath(hop.location.filename).name}:{hop.location.lineno}" if hop.location else "",
+            hop.location.source if hop.location and with_source else "",
         )
         for hop in diagnosis.spread
     ]
@@ -159,12 +160,6 @@ def _numbers(numbers: Sequence[int] | None, limit: int) -> str:
     numbers = numbers or []
     more = f" and {len(numbers) - limit:,} more" if len(numbers) > limit else ""
     return ", ".join(map(str, numbers[:limit])) + more
-
-
-def _line(location: Location | None, with_source: bool) -> tuple[str, str]:
-    if location is None:
-        return "", ""
-    return f"{PurePath(location.filename).name}:{location.lineno}", location.source if with_source else ""
 
 
 def _number(value: float | None) -> str:
