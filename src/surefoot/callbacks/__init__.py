@@ -2,7 +2,7 @@
 
 from surefoot.callbacks._callback import Callback
 from surefoot.callbacks._check_gradients import CheckGradients
-from surefoot.callbacks._decorators import (
+from surefoot.callbacks._decorated import (
     add_to_loss,
     on_backward,
     on_checkpoint,
