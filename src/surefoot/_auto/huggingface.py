@@ -1,7 +1,5 @@
 """Adds the guard's callback to a Hugging Face Trainer for one call of `train`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from surefoot._auto.sweeps import leave_script_running
@@ -30,16 +28,9 @@ class AutoGuardCallback(GuardCallback):
             leave_script_running(hooks.controller)
         return None
 
+    def add(self, trainer: Any) -> None:
+        trainer.add_callback(self)
+
     def remove(self, trainer: Any) -> None:
         handler = trainer.callback_handler
         handler.callbacks = [callback for callback in handler.callbacks if callback is not self]
-
-
-@contextmanager
-def callback_added(trainer: Any, options: dict[str, Any]) -> Iterator[None]:
-    callback = AutoGuardCallback(**options)
-    trainer.add_callback(callback)
-    try:
-        yield
-    finally:
-        callback.remove(trainer)

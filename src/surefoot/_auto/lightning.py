@@ -1,7 +1,5 @@
 """Adds the guard's callback to a Lightning Trainer for one call of `fit`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from surefoot._auto.sweeps import leave_script_running
@@ -43,15 +41,9 @@ class AutoGuardCallback(GuardCallback):
             leave_script_running(hooks.controller)
         return True
 
+    def add(self, trainer: Any) -> None:
+        savers = trainer.checkpoint_callbacks
+        trainer.callbacks.insert(trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks), self)
+
     def remove(self, trainer: Any) -> None:
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
-
-
-@contextmanager
-def callback_added(trainer: Any, options: dict[str, Any]) -> Iterator[None]:
-    callback, savers = AutoGuardCallback(**options), trainer.checkpoint_callbacks
-    trainer.callbacks.insert(trainer.callbacks.index(savers[0]) if savers else len(trainer.callbacks), callback)
-    try:
-        yield
-    finally:
-        callback.remove(trainer)

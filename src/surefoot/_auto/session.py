@@ -145,7 +145,9 @@ def _train(adapter: str, train: Callable[..., Any], trainer: Any, *args: Any, **
     with ExitStack() as stack:
         with ignoring_failures():  # without the callback, its optimizers are found as any others are
             if session := Session.current:
-                stack.enter_context(import_module(f"{__package__}.{adapter}").callback_added(trainer, session.options))
+                callback = import_module(f"{__package__}.{adapter}").AutoGuardCallback(**session.options)
+                callback.add(trainer)
+                stack.callback(callback.remove, trainer)
         return train(trainer, *args, **kwargs)
 
 

@@ -4,8 +4,6 @@ import logging
 import numbers
 from typing import Any
 
-from torch import Tensor
-
 from surefoot._compat.attributes import tensor_versions
 from surefoot._failures import failures
 from surefoot._state.rng import RNGState
@@ -33,7 +31,7 @@ class KeptBatch:
             #: Roughly the memory that it keeps alive.
             self.nbytes = sum(tensor.element_size() * tensor.numel() for tensor in self._tensors)
             self._is_cloned |= previous is None and self.nbytes <= _MAX_FIRST_CLONE_BYTES
-            self._copy = copy_batch(batch) if self._is_cloned else copy_batch(batch, _same)
+            self._copy = copy_batch(batch) if self._is_cloned else copy_batch(batch, lambda _, tensor: tensor)
         except failures():
             logger.debug("A batch could not be copied; a replay will use it as it is then.", exc_info=True)
             self._copy, self._tensors, self.nbytes = batch, [], 0
@@ -50,7 +48,3 @@ class KeptBatch:
     def recover(self) -> Any:
         """Return the batch as it arrived. It must not be edited."""
         return self._copy
-
-
-def _same(path: str, tensor: Tensor) -> Tensor:
-    return tensor

@@ -1,32 +1,19 @@
-"""A callback's guard: built when a run starts, driven batch by batch, and kept as plain state between runs."""
+"""A callback's guard: its options, and its state, which goes from one run to the next and into checkpoints."""
 
 import logging
 import textwrap
-from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
-from typing import Any, Protocol
+from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
-from surefoot._distributed.parallel import DataParallel
 from surefoot._errors import TrainingDiverged
-from surefoot._guard import Guard, StepController, attach
+from surefoot._guard import Guard
 from surefoot._incidents import Incident, from_json, to_json, without_batch_values
 from surefoot._records.text import printable
-from surefoot._tensors.losses import LossFunction
 
 logger = logging.getLogger("surefoot")
 
 _MAX_INCIDENTS_PER_ENTRY = 5
-
-
-class Totals(Protocol):
-    """What a framework adds up for its logs. It is saved as a step begins, and restored if the step is skipped."""
-
-    def save(self) -> None: ...
-    def restore(self) -> None: ...
 
 
 @dataclass
@@ -51,84 +38,35 @@ class Attachment:
     """Between runs it holds no model and no hook, so the callback can be copied and pickled."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
+        self.options = options
         self.guard: Guard | None = None
         self.incidents: list[Incident] = []
         self.checkpoints = Checkpoints()
-        self._controller: StepController | None = None
-        self._totals: Sequence[Totals] = ()
         self._state: dict[str, Any] = {}
         #: Whether the state was loaded for the next run; if not, the framework's step at which it was left.
         self._loaded, self._left_at = False, 0
-        self._was_healthy = self._may_stop = True
+        self._was_healthy = self._may_stop = self._is_first_rank = True
         self._last_logged: Incident | None = None
 
-    def attach(
-        self,
-        model: nn.Module,
-        wrapped: nn.Module,
-        optimizers: Sequence[Optimizer],
-        *,
-        step: int,
-        totals: Sequence[Totals],
-        extra_state: Sequence[Any],
-        first_number: int = 0,
-        tokenizer: Any = None,
-        **parts: Any,
-    ) -> StepController:
-        """Guard a run that is about to take the given step. `parts` are its scheduler and scaler.
-
-        `wrapped` is the model inside DDP, if any. Incidents use the names of the model that the user wrote.
-        """
-        options = parts | {"process_group": DataParallel(wrapped).process_group} | self._options
-        given = options["extra_state"] or ()
-        options["extra_state"] = [*(given if isinstance(given, (list, tuple)) else [given]), *extra_state]
-        self.guard, controller = attach(model, optimizers, **options)
-        self._controller, self._totals = controller, totals
-        controller.run_started(step, wrapped, first_number=first_number, tokenizer=tokenizer)
+    def attach(self, guard: Guard, step: int, *, is_first_rank: bool) -> None:
+        """Take the guard of a run that is about to take the given step."""
+        self.guard, self._is_first_rank = guard, is_first_rank
         if self._state and (self._loaded or 0 < step == self._left_at):
-            self._load(self.guard, self._state, resumed=self._loaded)
+            self._load(guard, self._state, resumed=self._loaded)
         else:
             self.checkpoints = Checkpoints()
-        self.incidents, self._loaded = self.guard.incidents, False
-        return controller
+        self.incidents, self._loaded = guard.incidents, False
 
-    def detach(self, step: int) -> None:
+    def detach(self, step: int, *, may_stop: bool) -> None:
         """Remove the guard. A run that starts at this very step carries its state on."""
-        if self.guard and self._controller:
+        if self.guard:
             self.guard.close()
-            self._may_stop = self._controller.actions.lost_run is None
             self._state, self._left_at, self._was_healthy = self._whole_state(), step, self.healthy
-            self.guard, self._controller, self._totals = None, None, ()
+            self.guard, self._may_stop = None, may_stop
 
     @property
     def healthy(self) -> bool:
         return self.guard.healthy if self.guard else self._was_healthy
-
-    def begin_batch(self, batch: Any, loss_fn: LossFunction | None) -> None:
-        assert self._controller
-        continues = self._controller.in_step
-        self._controller.batches.started(batch, loss_fn)
-        for totals in () if continues else self._totals:
-            totals.save()
-
-    def end(self, event: Callable[[], None]) -> bool:
-        """Report the end of a batch or of the data, and return whether a step ended with it. A stop is raised."""
-        controller = self._controller
-        assert controller
-        was_in_step = controller.in_step
-        event()
-        ended = was_in_step and not controller.in_step
-        for totals in self._totals if ended and controller.skipped else ():
-            totals.restore()
-        controller.state.raise_if_stopped()
-        return ended
-
-    def fail(self, error: BaseException) -> None:
-        assert self._controller
-        self._controller.errors.raised(error, None, ends_run=True)
-        if isinstance(error, TrainingDiverged) and self.checkpoints.last_good:
-            error.args = (f"{error}\n  {self.checkpoints.advice()}",)
 
     def refuse_empty_run(self) -> None:
         """Raise if no step has updated the model, since the framework would report success."""
@@ -136,13 +74,6 @@ class Attachment:
         if self._may_stop and 0 < counts["steps"] <= counts["skips"] + counts["rollbacks"]:
             incident = next((each for each in reversed(self.incidents) if each.kind != "warning"), None)
             raise TrainingDiverged(f"Every step was skipped, so the model has not been trained.\n{incident}", incident)
-
-    def metrics(self) -> dict[str, float]:
-        """Return the counts and the learning rate that was really used, under the names that they are logged by."""
-        assert self.guard
-        assert self._controller
-        values = {**self.guard.counts, "steps": None, "learning_rate": self._controller.learning_rate}
-        return {f"surefoot/{name}": value for name, value in values.items() if value is not None}
 
     def has_new_incidents(self) -> bool:
         return bool(self.incidents) and self.incidents[-1] is not self._last_logged
@@ -173,10 +104,9 @@ class Attachment:
             self._state, self._loaded = state, True
 
     def _load(self, guard: Guard, state: dict[str, Any], *, resumed: bool) -> None:
-        assert self._controller
         guard.load_state_dict(state)
         self._last_logged = guard.incidents[-1] if guard.incidents else None
         if resumed:
             self.checkpoints = Checkpoints(**state.get("checkpoints", {}))
-            if self.checkpoints.latest_is_troubled and self._controller.components.ranks.leads:
+            if self.checkpoints.latest_is_troubled and self._is_first_rank:
                 logger.warning("This run resumes a checkpoint written during trouble. %s", self.checkpoints.advice())

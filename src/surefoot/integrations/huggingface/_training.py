@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import EarlyStoppingCallback
 
 from surefoot._compat.huggingface import LossTotals, TRLMetrics, around_checkpoints
 from surefoot._errors import TrainingDiverged
 from surefoot._patching import wrap
 from surefoot._tensors.trees import batch_tensors
 from surefoot.integrations._attachment import Attachment
-from surefoot.integrations._damage import DamageCheck
-from surefoot.integrations.huggingface._callback_state import callback_states
+from surefoot.integrations._run import GuardedRun
 from surefoot.integrations.huggingface._trainer import bare_optimizer, muted, training_loss
 
 # The guard's key in the `stateful_callbacks` of trainer_state.json. As an `ExportableState` it would come back
@@ -22,32 +22,33 @@ from surefoot.integrations.huggingface._trainer import bare_optimizer, muted, tr
 _STATE_KEY = "surefoot"
 
 
-class GuardedTraining:
+class GuardedTraining(GuardedRun):
     """Wraps some of the trainer's methods until `close`, since its callbacks see no batch, loss or exception."""
 
     def __init__(self, trainer: Any, attachment: Attachment, on_exception: Callable[[], None]) -> None:
-        self._trainer, self._attachment, self._on_exception = trainer, attachment, on_exception
+        self._trainer, self._on_exception = trainer, on_exception
         if saved := trainer.state.stateful_callbacks.get(_STATE_KEY):
             attachment.load_state_dict(saved)
         #: The tensors of the batch that has started, until `compute_loss` is called on it.
         self._started: list[Tensor] | None = None
+        callbacks = trainer.callback_handler.callbacks
         with ExitStack() as stack:
             losses = LossTotals(trainer)
             stack.callback(losses.close)
-            self._controller = attachment.attach(
+            super().__init__(
+                attachment,
                 trainer.model,
                 trainer.model_wrapped,
                 [bare_optimizer(trainer)],
                 step=trainer.state.global_step,
                 totals=[losses, TRLMetrics(trainer)],
-                extra_state=callback_states(trainer),
+                extra_state=[_Patience(each) for each in callbacks if isinstance(each, EarlyStoppingCallback)],
                 first_number=1,
                 tokenizer=trainer.processing_class,
                 scheduler=trainer.lr_scheduler,
                 scaler=trainer.accelerator.scaler,
             )
             self._wrapped = stack.pop_all()
-        self._damage = DamageCheck(self._controller)
         self._wrapped.callback(wrap(trainer, "training_step", self._training_step))
         self._wrapped.callback(wrap(trainer, "compute_loss", self._compute_loss))
         self._wrapped.callback(wrap(trainer, "log", self._log))
@@ -64,22 +65,14 @@ class GuardedTraining:
             if hasattr(owner, name):
                 self._wrapped.callback(wrap(owner, name, self._closing_on_exception))
 
-    def end_batch(self) -> None:
-        self._attachment.end(self._controller.batches.ended)
-
-    def end_epoch(self) -> None:
-        self._attachment.end(self._controller.batches.data_ended)
-
     def close(self) -> None:
         """Unwrap the trainer, except that it goes on refusing to save a model that is damaged."""
         self._wrapped.close()
-        self._attachment.detach(self._trainer.state.global_step)
+        self._detach(self._trainer.state.global_step)
         self._trainer.state.stateful_callbacks[_STATE_KEY] = self._attachment.state_dict()
         # Every rank of a sharded model must go on checking, since the damage may be in another's shard.
-        if not (
-            self._controller.components.parallel.sharded
-            or self._damage.finds_damage(together=False, with_optimizers=False)
-        ):
+        is_sharded = self._controller.components.parallel.sharded
+        if not (is_sharded or self._finds_damage(together=False, with_optimizers=False)):
             self._allow_saving()
 
     def _closing_on_exception(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +80,7 @@ class GuardedTraining:
             return call(*args, **kwargs)
         except BaseException as error:
             if not (self._controller.closed or self._controller.replaying):
-                self._attachment.fail(error)
+                self.fail(error)
                 entry = self._log_entry()
                 self._on_exception()
                 if isinstance(error, TrainingDiverged):  # there will be no next logging step
@@ -103,7 +96,7 @@ class GuardedTraining:
             with muted(trainer):  # on the bare model, which waits for no other rank
                 return training_loss(trainer, trainer.model, again, num_items_in_batch)
 
-        self._attachment.begin_batch(inputs, loss_fn)
+        self._begin_batch(inputs, loss_fn)
         self._started = batch_tensors(inputs)
         share = step(model, inputs, num_items_in_batch)
         self._started = None
@@ -128,12 +121,12 @@ class GuardedTraining:
 
     def _log_entry(self) -> dict[str, Any]:
         text = self._attachment.take_incident_text()
-        return {**self._attachment.metrics(), **({"surefoot/incidents": text} if text else {})}
+        return {**self._metrics(), **({"surefoot/incidents": text} if text else {})}
 
     def _save_checkpoint(self, save: Callable[[], None], folder: str) -> None:
         """During trouble a new checkpoint evicts only those that were also written during trouble."""
         trainer, checkpoints, healthy = self._trainer, self._attachment.checkpoints, self._attachment.healthy
-        self._damage.refuse_damage(together=True)
+        self._refuse_damage(together=True)
         checkpoints.note(folder, healthy=healthy)
         trainer.state.stateful_callbacks[_STATE_KEY] = self._attachment.state_dict()
         if healthy or (limit := trainer.args.save_total_limit or 0) <= 0:
@@ -152,5 +145,18 @@ class GuardedTraining:
     def _save_model(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Scripts often call it on one rank alone, which only a sharded model does not allow.
         if self._trainer.model is self._controller.components.model:
-            self._damage.refuse_damage(together=self._controller.components.parallel.sharded, with_optimizers=False)
+            self._refuse_damage(together=self._controller.components.parallel.sharded, with_optimizers=False)
         save(*args, **kwargs)
+
+
+class _Patience:
+    """The count of an early stopping callback, which a rollback restores."""
+
+    def __init__(self, callback: EarlyStoppingCallback) -> None:
+        self._callback = callback
+
+    def state_dict(self) -> dict[str, int]:
+        return {"count": self._callback.early_stopping_patience_counter}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._callback.early_stopping_patience_counter = state["count"]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from torch import Tensor
 
 from surefoot._compat.lightning import LoggedValues, around_schedulers, logger_steps
@@ -15,8 +16,7 @@ from surefoot._replay import RecordedStep
 from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan
 from surefoot.integrations._attachment import Attachment
-from surefoot.integrations._damage import DamageCheck
-from surefoot.integrations.lightning._callback_state import callback_states
+from surefoot.integrations._run import GuardedRun
 from surefoot.integrations.lightning._checkpoints import CheckpointKeeper
 from surefoot.integrations.lightning._loggers import log
 from surefoot.integrations.lightning._steps import (
@@ -28,26 +28,26 @@ from surefoot.integrations.lightning._steps import (
 )
 
 
-class GuardedFit:
+class GuardedFit(GuardedRun):
     """Wraps a few of the trainer's methods until `close`, where no hook of a callback comes at the right time."""
 
     def __init__(self, trainer: Trainer, attachment: Attachment) -> None:
-        self._trainer, self._module, self._attachment = trainer, trainer.lightning_module, attachment
+        self._trainer, self._module = trainer, trainer.lightning_module
         self._parts = optimizers, schedulers = _parts_of(trainer)
         self._step, self._logged = logger_steps(trainer), LoggedValues(trainer)
-        self._controller = attachment.attach(
+        super().__init__(
+            attachment,
             self._module,
             trainer.model or self._module,
             optimizers,
             step=self._step(),
             totals=[self._logged],
-            extra_state=callback_states(trainer),
+            extra_state=_callback_states(trainer),
             scheduler=schedulers,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
         )
         # Under DDP, Lightning sends one call of `forward` to `training_step`, so a recording of that call is of no use.
         self._controller.passes.keeps_recordings &= trainer.model is self._module
-        self._damage = DamageCheck(self._controller)
         self._keeper = CheckpointKeeper(trainer, attachment)
         self._wrapped, self._wrapped_saving = ExitStack(), ExitStack()
         self._wrapped.callback(wrap(trainer.strategy, "backward", self._backward))
@@ -63,13 +63,7 @@ class GuardedFit:
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         # A manual step also runs the optimizers, so it is best replayed from its recording.
         is_recorded = not self._module.automatic_optimization and self._controller.passes.keeps_recordings
-        self._attachment.begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx))
-
-    def end_batch(self) -> None:
-        self._end(self._controller.batches.ended)
-
-    def end_epoch(self) -> None:
-        self._end(self._controller.batches.data_ended)
+        self._begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx))
 
     def begin_validation(self) -> None:
         self._controller.batches.model_needed()
@@ -89,22 +83,20 @@ class GuardedFit:
         self._wrapped.close()
         self._controller.close()
         self._log(due=False)
-        self._attachment.detach(self._step())
+        self._detach(self._step())
         self._together = together
-        damaged = self._damage.finds_damage(together=together)
+        damaged = self._finds_damage(together=together)
         if self._attachment.healthy and not damaged:
             self._wrapped_saving.close()
         return damaged
 
-    def _end(self, event: Callable[[], None]) -> None:
-        if self._attachment.end(event):
-            every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-            self._log(due=every > 0 and (self._step() + 1) % every == 0)
+    def _step_ended(self) -> None:
+        every = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
+        self._log(due=every > 0 and (self._step() + 1) % every == 0)
 
     def _log(self, *, due: bool) -> None:
-        attachment = self._attachment
-        if due or attachment.has_new_incidents():
-            log(self._trainer, attachment.metrics(), attachment.take_incident_text(), self._step())
+        if due or self._attachment.has_new_incidents():
+            log(self._trainer, self._metrics(), self._attachment.take_incident_text(), self._step())
 
     def _loss(self, batch_idx: int, _: object, batch: Any) -> Tensor:
         run = run_training_step if self._module.automatic_optimization else run_manual_step
@@ -126,9 +118,32 @@ class GuardedFit:
             return save(filepath, *args, **kwargs)
         if not self._controller.closed:
             self._controller.batches.model_needed()
-        self._damage.refuse_damage(together=self._together, with_optimizers=not self.is_outdated())
+        self._refuse_damage(together=self._together, with_optimizers=not self.is_outdated())
         return self._keeper.save(partial(save, filepath, *args, **kwargs), filepath, together=self._together)
 
 
 def _parts_of(trainer: Trainer) -> tuple[list[Any], list[Any]]:
     return list(trainer.optimizers), [config.scheduler for config in trainer.lr_scheduler_configs]
+
+
+class _SWAState:
+    def __init__(self, callback: StochasticWeightAveraging) -> None:
+        self._callback = callback
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._callback.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._callback.load_state_dict(state)
+        if self._callback.n_averaged is not None:  # the callback reads a loaded count only when averaging begins
+            self._callback.n_averaged.fill_(state["n_averaged"])
+
+
+def _callback_states(trainer: Trainer) -> list[Any]:
+    """Return the state of other callbacks that a rollback restores.
+
+    `WeightAveraging` is not here, since its `AveragedModel` is found as any other is.
+    """
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    averages = [_SWAState(callback) for callback in callbacks if isinstance(callback, StochasticWeightAveraging)]
+    return [*averages, *(callback for callback in callbacks if isinstance(callback, EarlyStopping))]

@@ -78,7 +78,7 @@ class GuardCallback(BaseGuardCallback, Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._early_rows = None
         if self._fit:
-            self._attachment.fail(exception)
+            self._fit.fail(exception)
         if self._close(together=isinstance(exception, TrainingDiverged)):
             logger.error("The model is damaged, so the trainer will not save it.")
             for callback in trainer.checkpoint_callbacks:  # Lightning calls these after all others
