@@ -150,8 +150,10 @@ class Discovery:
             else:  # the guard must see whether this pass communicates
                 self._start([each for each in self._unguarded() if self._bypasses_ddp(each)], None)
                 self._called_unwrapped.clear()
+            # Gradients from before may be those of a finished run, which only some ranks have yet to collect.
+            unused = [each for each in self._unguarded() if not _has_gradients(each)]
             backward(*args, **kwargs)
-            return self._start([each for each in self._unguarded() if _has_gradients(each)], None)
+            return self._start([each for each in unused if each in self._waiting and _has_gradients(each)], None)
 
     def _step_started(self, optimizer: Optimizer, *_: object) -> None:
         """Catch a first step whose passes run in its closure. torch calls an optimizer's own hooks after this one."""

@@ -42,7 +42,7 @@ def _is_finite(values: Tensor) -> bool:
 
 
 def _has_finite_sum(values: Tensor) -> bool:
-    if values.dtype is not torch.float16 or values.numel() <= _HALF_ROW:
+    if values.dtype is not torch.float16 or values.numel() <= (_HALF_BLOCK if values.is_cpu else _HALF_ROW):
         return math.isfinite(values.sum().item())
     # A float16 sum overflows at 65504, and on the CPU widening copies. Short rows seldom overflow, but on some
     # processors they take twice as long as one long sum, so they are only for what follows an overflow.
