@@ -4,6 +4,7 @@ import math
 
 import lightning.pytorch as L
 import pytest
+import pytorch_lightning
 import torch
 import transformers
 from torch.utils.data import DataLoader
@@ -14,7 +15,7 @@ from tests.recovery.runs import ROLLBACK, loss_fn, mlp
 OPTIONS = ROLLBACK | {"on_divergence": "ignore", "directory": None, "replays": 0}
 
 
-class Module(L.LightningModule):
+class Steps:
     """From step 25 to step 35 its output is off by 100. Then it gets a NaN, and goes back to step 20."""
 
     def __init__(self):
@@ -36,10 +37,13 @@ class Module(L.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
-def fit(callback, **settings):
+def fit(callback, package=L, **settings):
+    class Module(Steps, package.LightningModule):
+        pass
+
     module, guard = Module(), lightning.GuardCallback(**OPTIONS)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = L.Trainer(
+    trainer = package.Trainer(
         accelerator="cpu", callbacks=[guard, callback], max_epochs=10, num_sanity_val_steps=0, **quiet, **settings
     )
     trainer.fit(module, *(DataLoader(torch.randn(rows, 4), batch_size=8) for rows in (40, 8)))
@@ -60,8 +64,9 @@ def test_lightnings_averaged_model_forgets_the_steps_that_were_rolled_back(name,
     assert fit(getattr(L.callbacks, name)(**arguments), limit_val_batches=0).net[2].bias.abs() < 1
 
 
-def test_lightnings_early_stopping_gets_its_patience_back():
-    assert fit(L.callbacks.EarlyStopping("level", patience=3)).batches == 50
+@pytest.mark.parametrize("package", [L, pytorch_lightning])
+def test_lightnings_early_stopping_gets_its_patience_back(package):
+    assert fit(package.callbacks.EarlyStopping("level", patience=3), package).batches == 50
 
 
 class Regressor(torch.nn.Module):

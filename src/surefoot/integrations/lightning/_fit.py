@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import Tensor
 
 from surefoot._compat.lightning import LoggedValues, around_schedulers, logger_steps
@@ -144,6 +144,9 @@ def _callback_states(trainer: Trainer) -> list[Any]:
 
     `WeightAveraging` is not here, since its `AveragedModel` is found as any other is.
     """
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    averages = [_SWAState(callback) for callback in callbacks if isinstance(callback, StochasticWeightAveraging)]
-    return [*averages, *(callback for callback in callbacks if isinstance(callback, EarlyStopping))]
+
+    def of_class(name: str) -> list[Any]:  # by name, since `pytorch_lightning` has classes of its own
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        return [each for each in callbacks if name in [kind.__name__ for kind in type(each).__mro__]]
+
+    return [*map(_SWAState, of_class("StochasticWeightAveraging")), *of_class("EarlyStopping")]
