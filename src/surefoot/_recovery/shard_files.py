@@ -33,7 +33,8 @@ _INDEX_CLASSES = {
 
 def split_off(state: dict[str, Any], folder: Path, group: Any) -> dict[str, Any]:
     """Write the tensors that are sharded like a parameter, and return the state with marks in their place."""
-    like = {_layout(p): name for name, p in state["parameters"].items() if local(p) is not p}
+    # The first name of each layout: the model's parameters come before those that only an optimizer holds.
+    like = {_layout(p): name for name, p in reversed(state["parameters"].items()) if local(p) is not p}
     if not like:
         return state
     import torch.distributed.checkpoint as dcp
