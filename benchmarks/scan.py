@@ -19,6 +19,15 @@ def main() -> None:
         }
         print_ratios(f"200 MB of {dtype}", take_turns(rivals, rounds=15), against="one plain read")
 
+    whole = torch.randn(200, 2**18, dtype=torch.float16)
+    parts = list(whole.view(torch.float32))
+    rivals = {
+        "one plain read": whole.view(torch.float32).sum,
+        "a plain read of each": lambda: [part.sum() for part in parts],
+        "surefoot": partial(surefoot.all_finite, list(whole)),
+    }
+    print_ratios("200 tensors of 256K fp16 values", take_turns(rivals, rounds=50), against="one plain read")
+
     tensors = [torch.randn(256) for _ in range(2000)]
     rivals = {
         "a sum of each": lambda: [tensor.sum() for tensor in tensors],

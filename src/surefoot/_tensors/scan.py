@@ -32,6 +32,9 @@ _layout, _is_nested = attrgetter("layout"), attrgetter("is_nested")
 
 def is_finite(tensor: Tensor) -> bool:
     """Return whether a tensor is free of NaN and infinity. Syncs its device."""
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    if is_plain and tensor.is_cpu and tensor.dtype in REDUCIBLE:  # taking it apart would cost a fifth of the read
+        return _is_finite(tensor.detach() if tensor.requires_grad else tensor)
     return all(map(_is_finite, floating_values(tensor)))
 
 
