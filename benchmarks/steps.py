@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 import torch
 
@@ -46,12 +47,24 @@ def in_own_process(build: Callable[[], Callable[[], object]]) -> Callable[[], ob
     return lambda: (ours.send(True), ours.recv())
 
 
+def beside_a_guard(step: Callable[[], object]) -> Callable[[], object]:
+    """Return `step`, in a process where another model is guarded and has been trained."""
+    other = guarded(mlp())
+    other()
+    return lambda keep=other: step()
+
+
+def predicting(work: Workload):
+    return torch.no_grad()(partial(work.loss_fn, work.model.eval(), work.batch))
+
+
 def checked_by_hand(work: Workload):
     def step():
         work.optimizer.zero_grad()
         loss = work.loss_fn(work.model, work.batch)
         loss.backward()
         if torch.isfinite(loss) and all(torch.isfinite(p.grad).all() for p in work.model.parameters()):
+            work.clip()
             work.optimizer.step()
 
     return step
@@ -165,7 +178,15 @@ def main() -> None:
         "isfinite by hand": lambda: checked_by_hand(mlp()),
         "surefoot": lambda: guarded(mlp()),
     }
-    compare("100 healthy steps of a small MLP", builders, steps=100, rounds=20, warm_up=2)
+    compare("100 healthy steps of a small MLP", builders, steps=100, rounds=40, warm_up=3)
+
+    for name, build, steps in (("host-bound GPT-2", host_bound_gpt2, 10), ("small MLP", mlp, 100)):
+        for doing, step_of in (("trains", attrgetter("step")), ("predicts", predicting)):
+            builders = {
+                "no guard": lambda build=build, step_of=step_of: step_of(build()),
+                "a guard on another model": lambda build=build, step_of=step_of: beside_a_guard(step_of(build())),
+            }
+            compare(f"An unguarded {name} that {doing}", builders, steps=steps, rounds=40, warm_up=12)
 
 
 if __name__ == "__main__":
