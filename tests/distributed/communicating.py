@@ -89,7 +89,8 @@ class Sharded(Run):
     def wrap(self, model, mesh=None):
         mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (model[0], model[2], model):
-            fully_shard(module, mesh=mesh)
+            # On the CPU, torch 2.6 cannot gather a weight again that the backward pass needs.
+            fully_shard(module, mesh=mesh, **({} if torch.__version__ >= "2.7" else {"reshard_after_forward": False}))
         return model
 
 

@@ -1,7 +1,11 @@
+import gc
+import sys
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from surefoot._compat.compiler import eagerly
 from tests.guard.rigs import Rig, line_of, make_batches, without
 
 
@@ -56,3 +60,11 @@ def test_a_compiled_optimizer_step_is_guarded():
     batches = make_batches(5, faults)
     expected = Rig(compiled, None).train(without(batches, faults)).state()
     assert Rig(compiled, None).guarded().train(batches).state() == expected
+
+
+def test_asking_whether_dynamo_is_on_keeps_reference_counts():
+    function = eagerly(int)
+    gc.collect()
+    before = sys.getrefcount(None)
+    assert sum(function("1") for _ in range(1000)) == 1000
+    assert sys.getrefcount(None) > before - 100

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import math
 import sys
 import weakref
@@ -265,9 +266,13 @@ def test_ctrl_c_at_any_moment_leaves_a_clean_model(watched):
         guard, batches = guard_of(rig.model, rig.optimizer, replays=0), [make_batch(0, "buffer")]
         before = plain(rig.model.state_dict())
 
-        def ctrl_c(frame, *_):
-            if "/_guard/" in frame.f_code.co_filename and next(calls) == interrupt_at:
+        def ctrl_c(frame, event, _):
+            frame.f_trace_lines = event == "call"
+            if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+                return ctrl_c  # its next line: here, unlike at any signal, Python 3.10 would run none of its handlers
+            if event in ("call", "line") and "/_guard/" in frame.f_code.co_filename and next(calls) == interrupt_at:
                 raise KeyboardInterrupt
+            return None
 
         try:
             with guard:

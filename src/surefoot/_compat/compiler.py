@@ -11,7 +11,8 @@ from torch.compiler import is_dynamo_compiling
 
 from surefoot._patching import Installer, wrap
 
-_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
+# Its getter is no alternative: in torch 2.6 each call takes a reference away from what it returns.
+_set_callback = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +21,11 @@ def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (disabled if is_dynamo_compiling() or _callback() is not None else function)(*args, **kwargs)
+        if not is_dynamo_compiling():
+            if (callback := _set_callback(None)) is None:
+                return function(*args, **kwargs)
+            _set_callback(callback)
+        return disabled(*args, **kwargs)
 
     never_compile(call)
     return call
