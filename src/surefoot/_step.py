@@ -130,7 +130,9 @@ class MicroBatch:
 
     def replays(self, value: str | None = None) -> list[RecordedStep]:
         """Return the ways to compute a value again, the loss by default: the adapter's, then the recorder's."""
-        found: list[RecordedStep] = [recorded] if (recorded := self.recordings.get(name := value or "loss")) else []
+        # A rank that had no error takes part in another's replay with its loss.
+        name = "loss" if value is None or (value == "error" and value not in self.recordings) else value
+        found: list[RecordedStep] = [recorded] if (recorded := self.recordings.get(name)) else []
         if self.loss_fn and self.batch and self.batch.is_recoverable():
             found.insert(
                 name not in ("loss", "error"), RecordedStep(self.batch.recover(), self.loss_fn, self.batch.rng_state)

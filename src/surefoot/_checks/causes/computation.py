@@ -62,7 +62,8 @@ def precision(e: Evidence) -> RootCause | None:
 
 def unsafe_op(e: Evidence) -> RootCause | None:
     diagnosis = e.diagnosis
-    if not e.is_fault or not (e.finding.value == "error" or (diagnosis.op and diagnosis.phase != "optimizer")):
+    was_traced = diagnosis.op or (e.finding.value == "error" and (diagnosis.phase or diagnosis.hint))
+    if not (e.is_fault and was_traced) or diagnosis.phase == "optimizer":
         return None
     operands = [abs(bound) for tensor in diagnosis.tensors for bound in (tensor.minimum, tensor.maximum) if bound]
     if diagnosis.phase == "parameter" or max(operands, default=0.0) > _LARGEST_ORDINARY_OPERAND:
