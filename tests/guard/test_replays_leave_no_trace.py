@@ -1,11 +1,15 @@
 """After a skipped step, whatever the model and its hooks have touched is as the loop left it."""
 
 import copy
+import io
 import math
+import operator
 import pickle
 import random
+import signal
 import threading
-from collections import Counter, deque
+from collections import Counter, UserDict, deque
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,8 +114,75 @@ def test_objects_that_modules_and_hooks_hold():
     assert state(True) == state(False)
 
 
+class Calling(nn.Linear):
+    def __init__(self, held, act):
+        super().__init__(4, 4)
+        self.held, self.act = held, act
+
+    def forward(self, x):
+        self.act(self.held)
+        return super().forward(x)
+
+
+def test_what_another_thread_writes_during_a_replay_is_kept():
+    def collect(held):
+        pool.submit(held.items.append, None).result()
+        print(end=".", file=printed)
+
+    with ThreadPoolExecutor(1) as pool, io.StringIO() as printed:
+        train(model := Calling(SimpleNamespace(items=[]), collect), is_guarded=True)
+        assert len(model.held.items) == len(printed.getvalue()) > 6
+
+
+def test_what_a_signal_handler_writes_during_a_replay_is_kept():
+    def send(_):
+        print(end=".", file=printed)
+        signal.raise_signal(signal.SIGUSR1)
+
+    model, printed = Calling(SimpleNamespace(signals=[]), send), io.StringIO()
+    before = signal.signal(signal.SIGUSR1, lambda number, _: model.held.signals.append(number))
+    try:
+        train(model, is_guarded=True)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert len(model.held.signals) == len(printed.getvalue()) > 6
+
+
+class Accumulating(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, (*self.get(key, ()), value))
+
+
+class Rotating:
+    def __init__(self):
+        self.file = io.StringIO()
+
+    def __setitem__(self, key, value):
+        self.file.write(key)
+        self.file.close()
+        self.file = io.StringIO()
+
+
+class Strict:
+    __slots__ = ("unset",)
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "read", "expected"),
+    [(Accumulating, dict, {"key": (1,) * 6}), (UserDict, dict, {"key": 1}), (Rotating, lambda x: x.file.closed, False)],
+)
+def test_an_object_with_rules_of_its_own_stays_usable(kind, read, expected):
+    model = Calling(kind(), lambda held: operator.setitem(held, "key", 1))
+    model.strict = Strict()
+    train(model, is_guarded=True)
+    assert read(model.held) == expected
+
+
 def test_a_replay_never_writes_to_a_live_parameter():
-    """A signal handler may save the model at any moment."""
+    """Another thread may save the model at any moment."""
     seen = deque()
     look = seen.append  # out of the replay's reach, which would undo it
 

@@ -1,12 +1,15 @@
 """Undoes what a replay does to Python objects: to attributes, containers, arrays and random number generators."""
 
+import io
 import operator
 import random
 import sys
-from collections import deque
+from argparse import Namespace
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import chain
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -20,7 +23,12 @@ _CLOSED |= {"tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "d
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # Enough for a tracker in a helper in a hook's closure, and too little to wander through a data set.
-_MAX_DEPTH, _MAX_ITEMS_FOLLOWED, _MAX_ARRAY_BYTES = 4, 4096, 2**20
+_MAX_DEPTH, _MAX_OBJECTS, _MAX_ARRAY_BYTES = 4, 4096, 2**20
+_OBJECTS_PER_OWNER = 32
+_UNSET = object()
+_CONTAINERS = (OrderedDict, dict, list, set, deque)
+_NAMESPACES = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
+_NEUTRAL_BASES = ("builtins", "abc", "typing", "collections")
 
 
 @contextmanager
@@ -28,29 +36,33 @@ def objects_kept(owners: Iterable[object], code: Iterable[object] = ()) -> Itera
     """Undo changes to the owners' attributes, and to all that those hold, such as what their hooks can reach.
 
     Of what `code` names, only deques and generators are put back. The rest may belong to the loop, which counts on it.
+    Beside another thread, whose writes would be lost too, only the attributes and their dicts, lists and sets are.
     """
     with ExitStack() as undo:
         seen: dict[int, object] = {}
         pending: deque[tuple[object, int]] = deque((vars(owner), 0) for owner in owners)
-        for function in () if other_threads_may_draw() else code:
+        is_alone, limit = not other_threads_may_draw(), _MAX_OBJECTS + _OBJECTS_PER_OWNER * len(pending)
+        for function in code if is_alone else ():
             named = [_contents(cell) for cell in _cells(function)] + list(_globals(function).values())
             pending += ((value, 1) for value in named if isinstance(value, (deque, *_GENERATORS)))
-        while pending:
+        while pending and len(seen) < limit:
             value, depth = pending.popleft()
-            if type(value) not in _PLAIN and id(value) not in seen and depth <= _MAX_DEPTH:
+            if type(value) in _PLAIN or id(value) in seen or depth > _MAX_DEPTH:
+                continue
+            if is_alone or isinstance(value, (dict, list, set)):
                 seen[id(value)] = value
                 if restore := _saved(value):
                     undo.callback(restore)
-                parts, is_container = _parts(value), isinstance(value, (dict, list, tuple, set, deque))
-                if not is_container or len(parts) <= _MAX_ITEMS_FOLLOWED:
+                parts, is_container = _parts(value), isinstance(value, (tuple, *_CONTAINERS))
+                if len(parts) <= _MAX_OBJECTS:
                     pending += ((part, depth + (not is_container)) for part in parts)
         yield
 
 
 def _saved(value: Any) -> Callable[[], object] | None:
     """Return what puts back the state that a value has itself."""
-    if isinstance(value, (dict, list, set, deque)):
-        return partial(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+    if isinstance(value, _CONTAINERS):
+        return partial(_refill, value, _items(value))
     if isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MAX_ARRAY_BYTES:
         return partial(np.copyto, value, value.copy())
     if isinstance(value, np.random.Generator):
@@ -68,20 +80,31 @@ def _saved(value: Any) -> Callable[[], object] | None:
     return None
 
 
-def _refill(container: Any, saved: Any) -> None:
-    now, then = ([*each, *each.values()] if isinstance(each, dict) else each for each in (container, saved))
-    if len(now) != len(then) or not all(map(operator.is_, now, then)):  # an unchanged one may be read-only
-        container.clear()
+def _base(container: Any) -> Any:
+    """A subclass's own methods may do more than store an item."""
+    return next(kind for kind in (*_CONTAINERS, tuple) if isinstance(container, kind))
+
+
+def _items(container: Any) -> list[Any]:
+    """For a dict, keys and values take turns."""
+    base = _base(container)
+    return list(chain.from_iterable(base.items(container)) if isinstance(container, dict) else base.__iter__(container))
+
+
+def _refill(container: Any, saved: list[Any]) -> None:
+    base, now = _base(container), _items(container)
+    if len(now) != len(saved) or not all(map(operator.is_, now, saved)):
+        base.clear(container)
         if isinstance(container, dict):
-            for key, item in saved.items():  # a Counter's `update` would add
-                container[key] = item
+            for key, item in zip(saved[::2], saved[1::2], strict=True):
+                base.__setitem__(container, key, item)
         else:
-            (container.update if isinstance(container, set) else container.extend)(saved)
+            (base.update if base is set else base.extend)(container, saved)
 
 
 def _parts(value: Any) -> list[Any]:
-    if isinstance(value, (dict, list, tuple, set, deque)):
-        return list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, (tuple, *_CONTAINERS)):
+        return _items(value) + ([] if type(value) in _CONTAINERS else _attributes(value))
     if isinstance(value, FunctionType):
         return [*_cells(value), *_globals(value).values(), value.__defaults__]
     if isinstance(value, CellType):
@@ -90,19 +113,35 @@ def _parts(value: Any) -> list[Any]:
         return [value.__self__, getattr(value, "__func__", None)]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    return [getattr(value, "__dict__", None), *_slots(value).values()] if _is_open(value) else []
+    return _attributes(value)
+
+
+def _attributes(value: Any) -> list[Any]:
+    if not _is_open(value):
+        return []
+    table, slots = _own(value, "__dict__", {}), _slots(value).values()
+    # One that has gone on to another file must not get its closed one back.
+    return [] if any(isinstance(each, io.IOBase) for each in table.values()) else [table, *slots]
 
 
 def _is_open(value: Any) -> bool:
-    kinds = [kind for kind in type(value).__mro__ if package_of(kind) not in ("builtins", "abc", "typing")]
+    kinds = [kind for kind in type(value).__mro__ if package_of(kind) not in _NEUTRAL_BASES]
     if isinstance(value, (type, np.ndarray)) or any(kind.__name__ == "Trainer" for kind in kinds):
         return False
-    return isinstance(value, SimpleNamespace) or (bool(kinds) and _CLOSED.isdisjoint(map(package_of, kinds)))
+    return isinstance(value, _NAMESPACES) or (bool(kinds) and _CLOSED.isdisjoint(map(package_of, kinds)))
 
 
 def _slots(value: Any) -> dict[str, Any]:
     names = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
-    return {name: getattr(value, name) for name in names if hasattr(value, name)} if names and _is_open(value) else {}
+    slots = {name: _own(value, name, _UNSET) for name in names} if names and _is_open(value) else {}
+    return {name: item for name, item in slots.items() if item is not _UNSET}
+
+
+def _own(value: Any, name: str, default: Any) -> Any:
+    """Unlike `getattr`, this never calls a `__getattr__`."""
+    with suppress(AttributeError):
+        return object.__getattribute__(value, name)
+    return default
 
 
 def _cells(function: Any) -> tuple[CellType, ...]:

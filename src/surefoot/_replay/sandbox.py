@@ -3,10 +3,11 @@
 Memory is copied only when the step is about to write to it, which for most models is a few small buffers.
 """
 
+import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 from weakref import WeakSet
 
@@ -27,7 +28,7 @@ from surefoot._state.modules import parameters_in
 class Sandbox:
     """Collects, on `undo`, what puts back everything that a step changes.
 
-    Parameters are never written to, since a signal handler may be saving them. Operations get a copy in their place.
+    Parameters are never written to, since another thread may be saving them. Operations get a copy in their place.
     """
 
     def __init__(self, undo: ExitStack, parameters: list[Tensor], before: Callable[[Call], None]) -> None:
@@ -167,6 +168,23 @@ def gradients_enabled() -> Iterator[None]:
 
 
 @contextmanager
+def _signals_postponed() -> Iterator[None]:
+    """Call the program's handlers after the block, or what they do, such as asking to stop, would be undone with it."""
+    arrived: dict[int, FrameType | None] = {}
+    numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in numbers}
+    handlers = {n: each for n, each in handlers.items() if callable(each) and each is not signal.default_int_handler}
+    try:
+        with ExitStack() as undo:
+            for number in handlers:
+                undo.callback(signal.signal, number, signal.signal(number, arrived.__setitem__))
+            yield
+    finally:
+        for number, frame in arrived.items():
+            handlers[number](number, frame)
+
+
+@contextmanager
 def sandboxed(model: nn.Module, step: RecordedStep, before: Callable[[Call], None]) -> Iterator[Sandbox]:
     """Allow a step, and undo it at the end, even if it raises. `before` sees each operation, and may refuse it.
 
@@ -175,7 +193,8 @@ def sandboxed(model: nn.Module, step: RecordedStep, before: Callable[[Call], Non
     """
     TRACING.require()
     everything = nn.ModuleList([model, *step.modules])
-    with gradients_enabled(), eager_stance, assignments_undone(everything, step.code), ExitStack() as undo:
+    with _signals_postponed(), gradients_enabled(), eager_stance, ExitStack() as undo:
+        undo.enter_context(assignments_undone(everything, step.code))
         undo.enter_context(drawing_from(step.rng_state))
         sandbox = Sandbox(undo, parameters_in(everything), before)
         sandbox.set_gradients_aside(parameters_in(everything))
