@@ -72,6 +72,11 @@ class SyncNorm(Run):
     middle = SharedNorm
 
 
+class RaisesOnNaN(SyncNorm):
+    def loss(self, x, y):
+        return F.binary_cross_entropy(self.model(x).sigmoid(), y.sigmoid().detach())
+
+
 class GathersFeatures(Run):
     def loss(self, x, y):
         features = self.model(x)
@@ -154,6 +159,16 @@ def a_bad_row_is_skipped_and_named(kind):
         assert (step, action, found.phase) == (BAD_STEP, "skip", "input"), found
         assert found.dataset_indices == [BAD_STEP * SIZE + BAD_SAMPLE], found
         assert 0 in incidents[0].ranks
+
+
+@scenario(RaisesOnNaN)
+def an_error_on_every_rank_is_traced_to_the_one_bad_row(kind):
+    with guarded() as (incidents, _):
+        run = kind()
+        run.replica = dist.get_world_size() - 1 - run.replica
+        run.train(x=math.nan)
+    ((ranks, found),) = [(incident.ranks, incident.diagnosis) for incident in incidents]
+    assert (ranks, found.samples) == ([dist.get_world_size() - 1], [BAD_SAMPLE]), incidents
 
 
 @scenario()

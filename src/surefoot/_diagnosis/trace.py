@@ -103,6 +103,8 @@ class Trace(Observer):
             for what, tensor in tensors:
                 if (source := self._tracker.blame(tensor)) and source.origin.kind is not Kind.DELIBERATE:
                     self._report("forward", what, tensor, source)
+                    if source.origin.kind is Kind.REMOTE and self._found is None:
+                        return True
             if argument and self._found is None:
                 self._found = self._describe_invalid(argument, self._tracker.sites.of_error(argument.op, error))
         return self._found is not None
