@@ -19,6 +19,7 @@ from surefoot._tensors.scan import DeferredScalar, add, deferred, has_nan, read,
 from surefoot._tensors.trees import join
 
 # A buffer is first examined for being a mask once some steps have had the chance to change it, and again and again.
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 _FIRST_MASK_TEST, _MASK_TEST_INTERVAL = 3, 100
 _SMALLEST_MASK = 1024
 _layout = attrgetter("shape", "dtype", "device", "layout")
@@ -102,7 +103,8 @@ class SavedBuffers:
         ]
         paths = {path for saved in self._saved for path in _paths_to(saved.path)}
         self._owners = {path: modules[path] for path in paths if not _is_torchs_own(modules[path])}
-        self._children = [table.values() for module in modules.values() if len(table := child_table(module))]
+        parents = (each for each in modules.values() if len(child_table(each)) or isinstance(each, _CONTAINERS))
+        self._children = [child_table(parent).values() for parent in parents]
         self._buffer_tables = [*map(buffer_table, modules.values())]
         self._structure = self._read_structure()
         self._held = {saved: self._held.get(saved) for saved in self._saved}
