@@ -2,6 +2,7 @@
 
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -114,3 +115,38 @@ def test_the_clipping_norm_stands_in_for_the_gradients_only_while_nothing_touche
                 hook()
             work.optimizer.step()
     assert (guard.counts["skips"], surefoot.all_finite(work.model)) == (1, True)
+
+
+@pytest.mark.parametrize("through", ["numpy", "thread"])
+def test_a_write_after_clipping_that_no_function_mode_sees(through):
+    with guarded(work := workloads.mlp()) as guard, ThreadPoolExecutor(1) as pool:
+        for factor in [1.0] * 9 + [math.nan]:
+            work.optimizer.zero_grad()
+            work.loss_fn(work.model, work.batch).backward()
+            gradient = work.model[0].bias.grad
+            array = gradient.numpy() if through == "numpy" else None
+            work.clip()
+            if through == "numpy":
+                array *= factor
+            elif math.isnan(factor):
+                pool.submit(gradient.mul_, factor).result()
+            work.optimizer.step()
+    assert (guard.counts["skips"], surefoot.all_finite(work.model)) == (1, True)
+
+
+@pytest.mark.parametrize("order", ["critic after", "encoder before"])
+def test_a_model_that_trains_apart_and_also_in_the_guarded_step_is_still_recorded(order):
+    ours, other = nn.Linear(4, 4), nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(ours.parameters(), lr=0.01)
+    both = nn.Sequential(ours, other) if order == "critic after" else nn.Sequential(other, ours)
+    batches = torch.randn(6, 8, 4)
+    batches[4, 5, 0] = math.nan
+    with surefoot.Guard(ours, optimizer, on_fault="skip", directory=None) as guard:
+        for x in batches:
+            with torch.no_grad():
+                made = ours(torch.randn(8, 4))
+            other(made).mean().backward()
+            optimizer.zero_grad()
+            nn.functional.binary_cross_entropy(both[1](both[0](x)).sigmoid(), torch.ones(8, 4)).backward()
+            optimizer.step()
+    assert [incident.diagnosis.samples for incident in guard.incidents] == [[5]]

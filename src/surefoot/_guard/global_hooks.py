@@ -16,6 +16,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.backward_end import in_backward_pass
 from surefoot._compat.compiler import around_eagerly, eagerly
 from surefoot._guard.controller import StepController
@@ -122,6 +123,8 @@ def _clip(clip: Callable[..., None], parameters: Any, max_norm: Any, norm: Tenso
             if (phases := listener.controller.phases).step.gradients is not None:
                 clipped = phases.pre_clip.take_norm(parameters, norm, max_norm) or clipped
         clip(parameters, max_norm, norm, *args, **kwargs)
+        if clipped:
+            clipped.versions.extend(tensor_versions(clipped.gradients))
         thread.clipped = clipped if thread.pauses == 1 and thread.is_active else None
     return None
 

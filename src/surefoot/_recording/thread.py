@@ -79,6 +79,9 @@ class RecordingThread(TorchFunctionMode):
         self.clipped: object = None
         #: By id, the modules that have been seen to train or evaluate apart from every listener's model.
         self.other_models: dict[int, weakref.ref[nn.Module]] = {}
+        #: The ids of those that have run in this forward pass, and of the modules that a listener's steps use.
+        self._others_called: set[int] = set()
+        self._in_steps: set[int] = set()
         #: Whether a listener's model has been called with gradients on in this forward pass.
         self._is_training = False
         #: Whether the latest module was one of those others, so that no listener needs to see the backward pass.
@@ -194,6 +197,8 @@ class RecordingThread(TorchFunctionMode):
     def run_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run, report and record a module that no other module has called."""
         self.runs_other_model = is_other = not self._is_training and id(module) in self.other_models
+        if is_other:
+            self._others_called.add(id(module))
         if is_other and self.is_idle:
             module_call.function.__code__ = module_call.codes[module_call.is_shared]
             try:
@@ -208,6 +213,11 @@ class RecordingThread(TorchFunctionMode):
             self.is_in_module = True
             self.update_mode()
             is_ours = not is_other and self._tell("module_called", module)
+            if is_ours:
+                self._in_steps.add(id(module))
+                while self._others_called:  # it may have computed this one's input
+                    self._in_steps.add(key := self._others_called.pop())
+                    self.other_models.pop(key, None)
             if outer := self.outermost:  # such as a checkpointed function
                 if outer.record:
                     outer.record[0].add_module(module, is_ours=is_ours)
@@ -298,6 +308,8 @@ class RecordingThread(TorchFunctionMode):
             self._safely(self.tape.restart, batch)
         if self._backward_passes:
             self._recent_backward_passes.append(self._backward_passes)
+        elif self.other_models:  # the step's backward pass may have been taken for one of theirs
+            self.other_models.clear()
         self.is_idle = self._is_training = self.runs_other_model = False
         self._calls_without_training = self.overflows = self._backward_passes = 0
 
@@ -310,7 +322,9 @@ class RecordingThread(TorchFunctionMode):
         is_apart = self.runs_other_model or (not (is_ours or self._is_training) and self._listeners_call_their_models())
         for call in self.tape.calls if is_apart else ():
             for module in call.modules:
-                self._leave_alone(module)
+                if id(module) not in self._in_steps:
+                    self._leave_alone(module)
+        self._others_called.clear()
         if self.tape.calls:
             self._safely(self.tape.end_pass)
         self._backward_passes += not is_apart

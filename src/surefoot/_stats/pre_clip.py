@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.backward_end import BACKWARD_END, at_end_of_backward
@@ -20,6 +20,7 @@ from surefoot._step import MicroBatch, StepState
 from surefoot._tensors.scan import DeferredScalar, add, all_tensors_finite, deferred, square_sum
 
 _grad = operator.attrgetter("grad")
+_EXPORT_TEST_INTERVAL = 16
 
 
 class Clipped(NamedTuple):
@@ -28,6 +29,9 @@ class Clipped(NamedTuple):
     monitor: "PreClipMonitor"
     norm: DeferredScalar
     max_norm: float
+    gradients: list[Tensor]
+    #: Their versions afterwards. They show a write by TorchScript or another thread, which no mode sees.
+    versions: list[int]
 
 
 class PreClipMonitor:
@@ -62,12 +66,15 @@ class PreClipMonitor:
         self._clips_by_norm = True
         is_plain = type(max_norm) in (int, float) and max_norm > 0 and self._is_left_alone
         self._is_left_alone = False  # until the update finds it so
-        return Clipped(self, total, max_norm) if is_plain else None
+        gradients = [*filter(is_set, map(_grad, self._latest.leaves))]
+        return Clipped(self, total, max_norm, gradients, []) if is_plain else None
 
     def note_untouched(self, clipped: Clipped, step: StepState) -> None:
         """Work out what a read of the gradients would give, which is not finite if their norm was not."""
-        monitor, norm, limit = clipped
-        if monitor is self:
+        monitor, norm, limit, gradients, versions = clipped
+        if step.number % _EXPORT_TEST_INTERVAL == 1 and _may_be_shared_with_numpy(gradients):
+            return  # and the loop is never again taken to leave them alone
+        if monitor is self and versions == tensor_versions(gradients):
             now = norm.clamp(max=limit) if isinstance(norm, Tensor) else min(norm, limit)
             step.clipped_gradients, self._is_left_alone = now * now + norm * 0, True
 
@@ -85,8 +92,8 @@ class BackwardPass:
         self, components: TrainingComponents, root: Tensor | None, previous: "BackwardPass | None", *, is_scaled: bool
     ) -> None:
         self._components, self.is_scaled = components, is_scaled
-        self._leaves = components.leaves()
-        self._before = gradients_of(self._leaves)
+        self.leaves = components.leaves()
+        self._before = gradients_of(self.leaves)
         self._versions = tensor_versions(self._before) if self._before else []
         self._parts: list[DeferredScalar] = []
         #: What must be removed when the pass is over.
@@ -112,11 +119,11 @@ class BackwardPass:
                 self._measure(unreduced)
             return bool(self._parts)
         before, versions, self._before = self._before, self._versions, []
-        first = list(islice(filter(is_set, map(_grad, self._leaves)), 1))
+        first = list(islice(filter(is_set, map(_grad, self.leaves)), 1))
         self._versions = tensor_versions(first)
         if not before:
             return bool(first)
-        now = gradients_of(self._leaves)
+        now = gradients_of(self.leaves)
         return list(map(id, now)) != list(map(id, before)) or tensor_versions(now) != versions
 
     def squared_norm(self) -> DeferredScalar:
@@ -126,7 +133,7 @@ class BackwardPass:
 
     def take_norm(self, parameters: Any, norm: Tensor) -> DeferredScalar | None:
         """Return the norm, if it is of this pass's gradients, as they were left."""
-        ours = self._leaves
+        ours = self.leaves
         if self._components.ranks.size > 1 or self.is_scaled or self._sharding.gathers or self._sharding.is_flat:
             return None
         is_same = type(parameters) is list and len(parameters) == len(ours) and all(map(operator.is_, parameters, ours))
@@ -145,3 +152,10 @@ class BackwardPass:
         if isinstance(total, float) and total == math.inf and all_tensors_finite(gradients):
             total = sys.float_info.max  # only the sum has overflowed, which on the CPU is free to find out
         self._parts.append(total)
+
+
+def _may_be_shared_with_numpy(gradients: list[Tensor]) -> bool:
+    try:
+        return not all(map(UntypedStorage.resizable, map(Tensor.untyped_storage, gradients)))
+    except RuntimeError:  # one has no storage of its own
+        return True
