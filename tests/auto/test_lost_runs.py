@@ -1,5 +1,6 @@
 """One lost run does not end a script."""
 
+import io
 import math
 import sys
 import types
@@ -23,8 +24,8 @@ def clock(monkeypatch):
 
 class Trial:
     def __init__(self):
-        self.model, self.passes = nn.Linear(4, 1), []
-        self.model.register_forward_hook(lambda *_: self.passes.append(None))
+        self.model, self.passes = nn.Linear(4, 1), io.StringIO()  # unlike a list, a replay cannot undo it
+        self.model.register_forward_hook(lambda *_: print(file=self.passes))
         self.optimizer = torch.optim.SGD(self.model.parameters())
 
     def train(self, steps, factor=1.0):
@@ -39,9 +40,9 @@ def test_a_lost_run_is_reported_once_and_then_skipped_without_replays(auto, capl
     session = auto()
     trial = Trial().train(11, math.nan)
     assert "The run is lost" in caplog.messages[-1]
-    before = len(caplog.messages), len(trial.passes) + 200, len(surefoot.load_incidents("incidents"))
+    before = len(caplog.messages), trial.passes.tell() + 200, len(surefoot.load_incidents("incidents"))
     trial.train(200, math.nan)
-    assert (len(caplog.messages), len(trial.passes), len(surefoot.load_incidents("incidents"))) == before
+    assert (len(caplog.messages), trial.passes.tell(), len(surefoot.load_incidents("incidents"))) == before
     assert "211 skipped, the run is lost" in str(session)
     assert surefoot.all_finite(trial.model)
 

@@ -1,4 +1,5 @@
 import copy
+import io
 import random
 
 import numpy as np
@@ -91,15 +92,15 @@ def test_an_error_is_not_put_down_to_a_nan_that_happens_to_be_near(error):
 
 
 def test_hooks_that_act_on_gradients_and_updates_do_not_fire():
-    model, fired = small_model(), []
+    model, fired = small_model(), io.StringIO()  # unlike a list, a replay cannot undo it
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    optimizer.register_step_pre_hook(lambda *_: fired.append("step"))
-    model[0].weight.register_post_accumulate_grad_hook(lambda _: fired.append("gradient"))
+    optimizer.register_step_pre_hook(lambda *_: print("step", file=fired))
+    model[0].weight.register_post_accumulate_grad_hook(lambda _: print("gradient", file=fired))
     assert diagnose(model, batch_with_blanks(), standardised_loss, optimizer=[optimizer]) is None
-    assert fired == []
+    assert not fired.getvalue()
     standardised_loss(model, batch_with_blanks()).backward()
     optimizer.step()
-    assert fired == ["gradient", "step"]
+    assert fired.getvalue().split() == ["gradient", "step"]
 
 
 def test_a_parameter_outside_the_model_gets_no_gradient():

@@ -1,5 +1,6 @@
 import copy
 import cProfile
+import io
 import itertools
 import random
 import sys
@@ -104,13 +105,13 @@ def test_a_graph_built_before_the_check_can_be_differentiated_after_it():
 
 
 def test_tensors_held_by_the_loss_get_no_gradient_and_no_update():
-    model, outside, updates = mlp(), nn.Parameter(torch.ones(())), []
+    model, outside, updates = mlp(), nn.Parameter(torch.ones(())), io.StringIO()
     held = model[0].weight
     for parameter in (held, outside):
-        parameter.register_post_accumulate_grad_hook(updates.append)
+        parameter.register_post_accumulate_grad_hook(lambda _: print(file=updates))
     same = tampering(lambda grad: grad)
     assert check_gradients(model, labelled(8, 6), lambda m, b: classify(m, b) * outside + same(held).sum())
-    assert (held.grad, outside.grad, updates) == (None, None, [])
+    assert (held.grad, outside.grad, updates.tell()) == (None, None, 0)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
