@@ -54,7 +54,7 @@ def training_loss(trainer: Any, model: nn.Module, inputs: Any, num_items_in_batc
 def muted(trainer: Any) -> Iterator[None]:
     """Keep extra calls of `compute_loss` out of the logs and a subclass's totals, and away from other ranks.
 
-    TRL's trainers gather their metrics in `compute_loss`, and ranks do not replay equally often.
+    TRL's trainers gather their metrics in `compute_loss`, which would put all ranks in step for every replay.
     """
     with objects_kept([trainer]), ExitStack() as stack:
         wrap(trainer, "log", ignore)  # undone with the other attributes

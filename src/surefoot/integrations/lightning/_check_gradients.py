@@ -5,6 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from surefoot._distributed.parallel import DataParallel
 from surefoot.integrations._checks import BatchChecks
 from surefoot.integrations.lightning._callback import Callback
 from surefoot.integrations.lightning._steps import muted, run_training_step
@@ -47,7 +48,7 @@ class CheckGradients(BatchChecks, Callback):
 
     def _check_phase(self, mode: str, trainer: Trainer) -> None:
         if mode in self._batches:
-            with muted(trainer):
+            with muted(trainer), DataParallel(trainer.model or trainer.lightning_module).isolated():
                 self._check_kept(mode, trainer.lightning_module, _training_loss)
 
 

@@ -73,11 +73,10 @@ def loss_in(output: Any) -> Any:
 
 @contextmanager
 def muted(trainer: Trainer) -> Iterator[None]:
-    """Keep extra calls of a step out of the loggers, the module's own tallies and DDP's reductions."""
+    """Keep extra calls of a step out of the loggers and the module's own tallies."""
     module = trainer.lightning_module
     with ExitStack() as stack:
         stack.enter_context(objects_kept([module]))
-        stack.enter_context(DataParallel(trainer.model or module).isolated())
         stack.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [DummyLogger() for _ in trainer.loggers]
         wrap(module, "log", ignore)  # undone with the other attributes
