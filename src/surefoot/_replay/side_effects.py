@@ -10,13 +10,22 @@ import enum
 import functools
 import numbers
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from surefoot._compat.custom_functions import applied_function
 from surefoot._compat.hooks import hooks_on, other_threads_may_draw, package_of
 from surefoot._compat.module_tables import buffer_table, parameter_table
 from surefoot._replay.recorded_step import RecordedStep
@@ -129,7 +138,10 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, (staticmethod, classmethod)):
         return [value.__func__]
-    if isinstance(value, MethodDescriptorType) and package_of(value.__objclass__) in _LIBRARIES:  # Tensor.detach
+    if function := isinstance(value, BuiltinFunctionType) and applied_function(value):
+        return [function]
+    is_native = isinstance(value, (MethodDescriptorType, ClassMethodDescriptorType))
+    if is_native and package_of(value.__objclass__) in _LIBRARIES:  # Tensor.detach, Function.apply
         return []
     if isinstance(value, property):
         return [value.fget]
