@@ -33,7 +33,7 @@ class Sandbox:
 
     def __init__(self, undo: ExitStack, parameters: list[Tensor], before: Callable[[Call], None]) -> None:
         self._undo, self._before = undo, before
-        self._parameters = WeakSet(_storages(parameters))
+        self._parameters = WeakSet(_storages([p for p in parameters if not nn.parameter.is_lazy(p)]))
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         #: The storages that the step made itself, and those that have been saved.
         self._free_to_write: WeakSet[torch.UntypedStorage] = WeakSet()
