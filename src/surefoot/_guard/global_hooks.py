@@ -117,11 +117,15 @@ def _clip(clip: Callable[..., None], parameters: Any, max_norm: Any, norm: Tenso
     """A loop that clips by norm is spared a read of its gradients, and a second if it then leaves them alone."""
     if torch.compiler.is_compiling() or own_calls.depth or _thread.l2_norm is not norm:
         return clip(parameters, max_norm, norm, *args, **kwargs)
-    with local.thread or recorder.paused() as thread:
-        _thread.l2_norm = clipped = None
-        for listener in PATCHES.listeners():
-            if (phases := listener.controller.phases).step.gradients is not None:
-                clipped = phases.pre_clip.take_norm(parameters, norm, max_norm) or clipped
+    _thread.l2_norm, clipped, thread, waiting = None, None, local.thread or recorder.paused(), []
+    for listener in PATCHES.listeners():
+        if (phases := listener.controller.phases).step.gradients is not None:
+            waiting.append(phases)
+    if not (waiting or thread.is_mode_on):  # another model's
+        return clip(parameters, max_norm, norm, *args, **kwargs)
+    with thread:
+        for phases in waiting:
+            clipped = phases.pre_clip.take_norm(parameters, norm, max_norm) or clipped
         clip(parameters, max_norm, norm, *args, **kwargs)
         if clipped:
             clipped.versions.extend(tensor_versions(clipped.gradients))
