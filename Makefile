@@ -14,11 +14,19 @@ GUARD_TESTS := tests/tensors $(patsubst %,tests/guard/test_%.py,example hidden_d
 CORE_TESTS := $(patsubst %,tests/guard/test_%.py,one_line skipping any_optimizer compiled spikes example) \
 	tests/integrations/test_contract.py tests/compat/test_probes.py tests/diagnosis/test_trace.py \
 	tests/gradients/test_planted_bugs.py tests/distributed tests/cli/test_demo.py -k "not 4-ranks"
+# Some of every layer, without the suites that train for long or start several ranks.
+QUICK_TESTS := $(patsubst %,tests/%,tensors recording diagnosis incidents logs schedules data compat) \
+	$(patsubst %,tests/guard/test_%.py,one_line skipping watch spikes phases policy cost replays_leave_no_trace) \
+	$(patsubst %,tests/integrations/test_%.py,lightning huggingface) $(patsubst %,tests/auto/test_%.py,loops no_harm) \
+	tests/recovery/test_strategy.py tests/causes/test_history.py tests/project/test_patches.py
 
-.PHONY: test test-accelerator test-newest test-oldest test-gpu lint format demo bench
+.PHONY: test test-quick test-accelerator test-newest test-oldest test-gpu lint format demo bench
 
 test: lint
 	$(BIN)/$(PYTEST)
+
+test-quick: lint
+	$(BIN)/$(PYTEST) $(QUICK_TESTS)
 
 test-accelerator: $(VENV)/.dev
 	$(BIN)/$(PYTEST) --as-accelerator $(GUARD_TESTS)
