@@ -204,6 +204,8 @@ def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 def is_dense(tensor: Tensor) -> bool:
     """Return whether a tensor is an ordinary strided window on memory of its own."""
+    if torch.nn.parameter.is_lazy(tensor):
+        return False
     unusual = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()
     if tensor.layout is not torch.strided or unusual or dispatches_itself(type(tensor)):
         return False

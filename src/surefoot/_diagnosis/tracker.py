@@ -54,7 +54,7 @@ class Tracker:
 
     def blame(self, tensor: Tensor) -> Provenance | None:
         """Return the provenance that is to blame for a tensor's non-finite values, or None if it has none."""
-        parts = () if nn.parameter.is_lazy(tensor) else dense_parts(tensor)
+        parts = dense_parts(tensor)
         sources = [source.used_by("") for part in parts for source, _ in self._read(part, part)]
         return min(sources, key=lambda source: source.precedence, default=None)
 

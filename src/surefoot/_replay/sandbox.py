@@ -33,7 +33,7 @@ class Sandbox:
 
     def __init__(self, undo: ExitStack, parameters: list[Tensor], before: Callable[[Call], None]) -> None:
         self._undo, self._before = undo, before
-        self._parameters = WeakSet(_storages([p for p in parameters if not nn.parameter.is_lazy(p)]))
+        self._parameters = WeakSet(_storages(parameters))
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         #: The storages that the step made itself, and those that have been saved.
         self._free_to_write: WeakSet[torch.UntypedStorage] = WeakSet()
@@ -119,7 +119,7 @@ def assignments_undone(model: nn.Module, code: Iterable[object] = ()) -> Iterato
     methods = [getattr(kind, "forward", None) for kind in set(map(type, modules))]
     with objects_kept([*modules, *parameters, hooks], [*code, *methods]), ExitStack() as undo:
         for tensor in (*parameters_in(model), *model.buffers()):
-            if not nn.parameter.is_lazy(tensor) and is_dense(tensor):
+            if is_dense(tensor):
                 undo.callback(_restore_data, tensor, tensor.data)
             if isinstance(tensor, nn.Parameter) and tensor.is_leaf:
                 undo.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
