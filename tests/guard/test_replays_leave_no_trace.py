@@ -148,6 +148,14 @@ def test_what_a_signal_handler_writes_during_a_replay_is_kept():
     assert len(model.held.signals) == len(printed.getvalue()) > 6
 
 
+def test_a_replay_takes_no_item_from_an_iterator_that_a_module_holds():
+    model = Calling((number for number in range(8)), next)
+    model.unused = unused = iter(range(3))
+    train(model, is_guarded=True)
+    assert list(model.held) == [6, 7]
+    assert model.unused is unused
+
+
 class Accumulating(dict):
     def __setitem__(self, key, value):
         super().__setitem__(key, (*self.get(key, ()), value))

@@ -9,7 +9,7 @@ from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, count, tee
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -57,6 +57,28 @@ def objects_kept(owners: Iterable[object], code: Iterable[object] = ()) -> Itera
                 if len(parts) <= _MAX_OBJECTS:
                     pending += ((part, depth + (not is_container)) for part in parts)
         yield
+
+
+@contextmanager
+def iterators_kept(owners: Iterable[object]) -> Iterator[None]:
+    """Give the block copies of the owners' iterators. One that it uses is replaced by one that has lost no item."""
+    with ExitStack() as undo:
+        for table in () if other_threads_may_draw() else map(vars, owners):
+            for name, value in list(table.items()):
+                if package_of(type(value)) in ("builtins", "itertools") and isinstance(value, Iterator):
+                    undo.enter_context(_copied(table, name))
+        yield
+
+
+@contextmanager
+def _copied(table: dict[str, Any], name: str) -> Iterator[None]:
+    original, used = table[name], count()
+    kept, copy = tee(original)
+    table[name] = (item for item, _ in zip(copy, used, strict=False))
+    try:
+        yield
+    finally:
+        table[name] = kept if next(used) else original
 
 
 def _saved(value: Any) -> Callable[[], object] | None:

@@ -20,7 +20,7 @@ from surefoot._compat.hooks import hooks_on
 from surefoot._compat.subclasses import local
 from surefoot._patching import own_calls
 from surefoot._replay.draws import drawing_from, with_own_generator
-from surefoot._replay.objects import objects_kept
+from surefoot._replay.objects import iterators_kept, objects_kept
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._state.modules import parameters_in
 
@@ -194,6 +194,7 @@ def sandboxed(model: nn.Module, step: RecordedStep, before: Callable[[Call], Non
     TRACING.require()
     everything = nn.ModuleList([model, *step.modules])
     with _signals_postponed(), gradients_enabled(), eager_stance, ExitStack() as undo:
+        undo.enter_context(iterators_kept(everything.modules()))
         undo.enter_context(assignments_undone(everything, step.code))
         undo.enter_context(drawing_from(step.rng_state))
         sandbox = Sandbox(undo, parameters_in(everything), before)
