@@ -1,5 +1,4 @@
 import os
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -7,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from surefoot import _step
-from tests.accelerator import as_accelerator
+from tests.devices import STANDIN
 from tests.distributed.launching import close_guards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,7 +19,6 @@ os.environ["OMP_NUM_THREADS"] = "1"  # so that a child process rounds its sums a
 def pytest_addoption(parser):
     parser.addoption("--faults", type=int, default=150, help="how many faults the fault-injection test draws")
     parser.addoption("--programs", type=int, default=60, help="how many programs are run with and without auto()")
-    parser.addoption("--as-accelerator", action="store_true", help="take the accelerator branches with CPU tensors")
 
 
 def pytest_runtest_setup(item):
@@ -28,10 +26,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _device_branches(request):
-    with as_accelerator() if request.config.getoption("--as-accelerator") else nullcontext():
-        yield
+@pytest.fixture(autouse=True)
+def _no_kernel_has_failed():
+    """On a GPU a failed assertion ends the process, even if its error is caught. The stand-in can start again."""
+    yield
+    if STANDIN:
+        failed, STANDIN.state.failed_kernel = STANDIN.state.failed_kernel, b""
+        assert not failed
 
 
 @pytest.fixture(autouse=True)

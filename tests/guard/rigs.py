@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from surefoot import Guard
 from surefoot._tensors.layouts import local
 from surefoot._tensors.trees import leaves
+from tests.devices import DEVICE, to_device
 
 FAULTS = ("input", "forward", "backward", "buffer", "infinite_gradient")
 
@@ -37,6 +38,7 @@ class Net(nn.Module):
 
 
 def loss_fn(model, batch):
+    batch = batch if DEVICE == "cpu" else to_device(batch, next(model.parameters()).device)
     logits, spread = model(batch["x"], batch["floor"], batch["level"])
     penalty = batch["weight"].log()  # forward culprit
     return (
@@ -96,7 +98,7 @@ class Rig:
     scale: float | None = None
     observe: bool = True
     wrap: Any = lambda model: model
-    device: str = "cpu"
+    device: str = DEVICE
 
     def __post_init__(self):
         seed_everything()
@@ -124,7 +126,7 @@ class Rig:
         return self
 
     def backward(self, batch):
-        batch = {key: value.to(self.device) for key, value in batch.items()}
+        batch = to_device(batch, self.device)
         with torch.autocast(self.device, dtype=self.autocast, enabled=bool(self.autocast)):
             loss = loss_fn(self.model, batch) * (1 + 0.01 * (random.random() + np.random.normal()))
         if self.guard and self.observe:
@@ -150,6 +152,7 @@ def state_of(*parts):
     """Return the parts' `state_dict`s and the random generators as plain values that compare exactly."""
     states = {index: part.state_dict() for index, part in enumerate(parts) if part is not None}
     states["random"] = [torch.get_rng_state(), hash(random.getstate()[1]), np.random.get_state()]
+    states["random"] += [torch.cuda.get_rng_state()] if DEVICE == "cuda" else []
     return plain(states)
 
 

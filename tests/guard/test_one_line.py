@@ -34,7 +34,7 @@ class OneLineRig(Rig):
         return self
 
     def backward(self, batch):
-        with torch.autocast("cpu", dtype=self.autocast, enabled=bool(self.autocast)):
+        with torch.autocast(self.device, dtype=self.autocast, enabled=bool(self.autocast)):
             loss = loss_fn(self.model, batch)
         self.scaler.scale(loss / self.accumulate).backward()
 

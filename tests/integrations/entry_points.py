@@ -21,6 +21,7 @@ import surefoot
 from surefoot._tensors.layouts import local
 from surefoot.integrations import huggingface as for_huggingface
 from surefoot.integrations import lightning as for_lightning
+from tests.devices import DEVICE
 from tests.guard.rigs import Net, loss_fn, seed_everything, state_of
 
 DTYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -87,12 +88,12 @@ class Run:
 
     def __post_init__(self):
         seed_everything()
-        self.model = self.make_model()
+        self.model = self.make_model().to(DEVICE)
         self.optimizer = self.make_optimizer(list(self.model.parameters()))
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
         self.scaler = None
         if self.precision == "fp16":
-            self.scaler = torch.amp.GradScaler("cpu", init_scale=self.scale, growth_interval=3)
+            self.scaler = torch.amp.GradScaler(DEVICE, init_scale=self.scale, growth_interval=3)
         self.options = None if self.guard is None else {"on_fault": "skip", "directory": None} | self.guard
         #: Whatever has the incidents.
         self.guarded = None
@@ -105,7 +106,7 @@ class Run:
         return state_of(self.model, self.optimizer, self.scheduler, self.scaler)
 
     def loss(self, model, batch):
-        with torch.autocast("cpu", dtype=DTYPES[self.precision], enabled=bool(self.precision)):
+        with torch.autocast(DEVICE, dtype=DTYPES[self.precision], enabled=bool(self.precision)):
             return model(**batch)["loss"]
 
     def make_guard(self, model, optimizer, scheduler):
@@ -132,7 +133,7 @@ class WatchRun(Run):
         (self.scaler.scale(loss) if self.scaler else loss).backward()
 
     def update(self):
-        scaler = self.scaler or torch.amp.GradScaler("cpu", enabled=False)
+        scaler = self.scaler or torch.amp.GradScaler(DEVICE, enabled=False)
         if self.clip:
             scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self.clip)
@@ -210,7 +211,9 @@ class AccelerateRun(Run):
     def train(self, batches, epochs=1):
         forget_accelerate()
         precision = "bf16" if self.precision == "bf16" else "no"
-        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=self.accumulate, mixed_precision=precision)
+        accelerator = Accelerator(
+            cpu=DEVICE == "cpu", gradient_accumulation_steps=self.accumulate, mixed_precision=precision
+        )
         self.accelerator = accelerator
         if self.scaler:
             use_fp16(accelerator, self.scaler)
@@ -257,12 +260,12 @@ class LightningRun(Run):
             self.guarded = for_lightning.GuardCallback(**self.options)
         if self.precision:
             name = "16-mixed" if self.scaler else "bf16-mixed"
-            settings["plugins"] = [MixedPrecision(name, "cpu", self.scaler)]
+            settings["plugins"] = [MixedPrecision(name, DEVICE, self.scaler)]
         self.module = self.module_class(self)
         if self.module.automatic_optimization:
             settings = {"accumulate_grad_batches": self.accumulate, "gradient_clip_val": self.clip} | settings
         callbacks = [*callbacks, *filter(None, [self.guarded])]
-        defaults = QUIET | {"accelerator": "cpu", "max_epochs": 1, "num_sanity_val_steps": 0}
+        defaults = QUIET | {"accelerator": DEVICE, "devices": 1, "max_epochs": 1, "num_sanity_val_steps": 0}
         self.trainer = lightning.Trainer(callbacks=callbacks, **defaults | settings)
         return self
 
@@ -307,9 +310,12 @@ class AfterUpdate(transformers.TrainerCallback):
 
 
 def training_arguments(**settings):
-    quiet = {"output_dir": "output", "use_cpu": True, "disable_tqdm": True, "report_to": "none"}
+    quiet = {"output_dir": "output", "use_cpu": DEVICE == "cpu", "disable_tqdm": True, "report_to": "none"}
     plain = {"num_train_epochs": 1, "remove_unused_columns": False, "save_strategy": "no"}
-    return transformers.TrainingArguments(**quiet | plain | settings)
+    arguments = transformers.TrainingArguments(**quiet | plain | settings)
+    if arguments.n_gpu > 1:  # it would spread the batches over them
+        arguments._n_gpu = 1
+    return arguments
 
 
 def in_order(trainer):
