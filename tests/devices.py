@@ -5,7 +5,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -20,6 +20,11 @@ needs_real_gpu = pytest.mark.skipif(STANDIN is not None, reason="the stand-in ha
 
 def to_device(batch, device=DEVICE):
     return {key: value.to(device) for key, value in batch.items()}
+
+
+def built_on(device):
+    """Return a context in which new tensors are on the device."""
+    return nullcontext() if device == "cpu" else torch.device(device)
 
 
 @contextmanager

@@ -144,6 +144,15 @@ class MicroBatch:
         recorded = self.recordings.get("loss")
         return self.batch.nbytes if self.batch and self.batch.holds_data else recorded.nbytes if recorded else 0
 
+    def is_on_device(self) -> bool:
+        """Return whether that memory is an accelerator's."""
+        recorded = self.recordings.get("loss")
+        return (
+            self.batch.is_on_device
+            if self.batch and self.batch.holds_data
+            else bool(recorded and recorded.is_on_device)
+        )
+
     def forget_inputs(self) -> None:
         """Let go of the inputs, unless they are already known to be bad."""
         if not any(isinstance(value, float) and not math.isfinite(value) for value in (self.loss, self.gradients)):

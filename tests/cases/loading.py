@@ -8,6 +8,7 @@ import runpy
 from pathlib import Path
 
 import surefoot
+from tests.devices import DEVICE, built_on
 
 FAULTS = sorted((Path(__file__).parent / "faults").glob("*.py"))
 HEALTHY = sorted((Path(__file__).parent / "healthy").glob("*.py"))
@@ -30,8 +31,9 @@ class Case:
         return cls(next(path for path in FAULTS + HEALTHY if path.stem == name))
 
     def diagnose(self):
-        model, optimizer, batch, loss_fn = self.build()
-        return surefoot.diagnose(model, batch, loss_fn, optimizer=optimizer)
+        with built_on(DEVICE):
+            model, optimizer, batch, loss_fn = self.build()
+            return surefoot.diagnose(model, batch, loss_fn, optimizer=optimizer)
 
     def accepts_op(self, op):
         """Return whether a name is the expected operation's, or that of its first or second derivative."""

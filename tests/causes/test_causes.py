@@ -121,7 +121,9 @@ def test_the_last_update_and_the_guards_warm_up_are_known_in_a_run_that_resumes_
             before = first.model[0].weight.detach().clone()
             first.update(first.loss(*first.batch(0)))
         known = controller.state.checks.history_of(first.optimizer)
-        torch.testing.assert_close(next(known.last_updates())[1], first.model[0].weight - before, rtol=0.01, atol=1e-7)
+        torch.testing.assert_close(
+            next(known.last_updates())[1](), first.model[0].weight - before, rtol=0.01, atol=1e-7
+        )
         assert known.rewarmed_lr == pytest.approx(first.lr * 10 / 50)
 
 

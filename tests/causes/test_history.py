@@ -64,7 +64,7 @@ def test_the_state_gives_the_last_update_and_fits_whatever_the_gradients_were(ma
         parameter.grad = torch.randn(4, 3, generator=generator) * 10.0**exponent
         norms.append(parameter.grad.norm().item())
         optimizer.step()
-    ((_, update),) = last_updates(optimizer, [0.1])
+    update = next(last_updates(optimizer, [0.1]))[1]()
     torch.testing.assert_close(update, parameter.detach(), rtol=1e-3, atol=1e-12)
     assert misfit(optimizer, max(norms)) is None
 

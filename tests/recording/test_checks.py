@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Bernoulli, Beta, Categorical, Normal
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from surefoot._recording import checks, recorder
+from surefoot._recording import recorder
+from tests.devices import counted_syncs
 from tests.recording.loops import diagnose, listening
 
 
@@ -97,20 +97,10 @@ def test_an_error_late_in_an_evaluation_has_a_recording():
     assert diagnose(model, notes.errors[0][1]).samples == [5]
 
 
-class Accelerator(TorchDispatchMode):
-    """Fails where CUDA would wait for the device, or end the process."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op is not torch.ops.aten._local_scalar_dense.default
-        if op.overloadpacket in (torch.ops.aten.binary_cross_entropy, torch.ops.aten.multinomial):
-            assert args[0].isfinite().all()
-        return op(*args, **(kwargs or {}))
-
-
+@pytest.mark.gpu
 @pytest.mark.parametrize("loss", KERNELS.values(), ids=KERNELS)
-def test_on_an_accelerator_the_check_is_deferred_and_changes_no_healthy_bit(loss, monkeypatch):
-    monkeypatch.setattr(checks, "_is_on_host", lambda tensor: False)
-    model, x = Head(loss), torch.randn(8, 4)
+def test_on_an_accelerator_the_check_is_deferred_and_changes_no_healthy_bit(loss):
+    model, x, bad = Head(loss).cuda(), torch.randn(8, 4).cuda(), bad_batch().cuda()
 
     def step(x):
         torch.manual_seed(0)
@@ -118,10 +108,11 @@ def test_on_an_accelerator_the_check_is_deferred_and_changes_no_healthy_bit(loss
         return value, *torch.autograd.grad(value, model.linear.weight)
 
     expected = step(x)
-    with listening() as notes, Accelerator():
+    with listening() as notes, counted_syncs() as syncs:
         healthy, flags = step(x), recorder.take_flags()
-        (faulty, _), bad_flags = step(bad_batch()), recorder.take_flags()
+        (faulty, _), bad_flags = step(bad), recorder.take_flags()
     torch.testing.assert_close(healthy, expected, rtol=0, atol=0)
+    assert not syncs
     assert [float(flag) for flag in flags] == [0]
     assert [bool(tensor.isnan()) for tensor in (faulty, *bad_flags)] == [True, True]
     assert not notes.invalid

@@ -27,13 +27,14 @@ from surefoot._auto.summary import Summary
 from surefoot._auto.sweeps import leave_script_running
 from surefoot._compat.backward_end import in_backward_pass
 from surefoot._compat.compiler import around_eagerly, eagerly
+from surefoot._compat.cuda import is_capturing
 from surefoot._compat.heap import instances_of
 from surefoot._compat.subclasses import is_fake
 from surefoot._distributed.parallel import DataParallel, unsupported_set_up
 from surefoot._guard import Guard, StepController, attach
 from surefoot._guard.global_hooks import listener_of
 from surefoot._guard.guard import guard_of, observers
-from surefoot._guard.hooks import Hooks
+from surefoot._guard.hooks import CAPTURED, Hooks
 from surefoot._patching import PatchGroup, own_calls
 from surefoot._recording import recorder
 from surefoot._state.optimizer import inner_optimizers, parameters_of
@@ -142,7 +143,7 @@ class Discovery:
 
     def backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Catch what calls no module that the recorder sees: bare tensors, and compiled functions."""
-        if not self._waiting or own_calls.depth or in_backward_pass():
+        if not self._waiting or own_calls.depth or in_backward_pass() or is_capturing():
             return backward(*args, **kwargs)
         with recorder.paused():
             if not _has_several_ranks():
@@ -157,7 +158,11 @@ class Discovery:
 
     def _step_started(self, optimizer: Optimizer, *_: object) -> None:
         """Catch a first step whose passes run in its closure. torch calls an optimizer's own hooks after this one."""
-        if optimizer in self._waiting and not own_calls.depth:
+        if optimizer in self._waiting and is_capturing():
+            del self._waiting[optimizer]
+            self._summary.refuse(_title(None, [optimizer]), CAPTURED)
+            self._update_recording()
+        elif optimizer in self._waiting and not own_calls.depth:
             with recorder.paused():
                 self._start([each for each in self._unguarded() if each is optimizer], None)
 

@@ -85,6 +85,7 @@ def _describe(name: str, logs: list["IncidentLog"]) -> str:
         events += [f"{_count(number, 'run') if len(logs) > 1 else 'the run'} {state}"] * bool(number)
     runs = f" in {len(logs):,} runs" * (len(logs) > 1)
     lines = [f"guarded {name} for {_count(counts['steps'], 'step')}{runs}: {', '.join(events) or 'no faults'}."]
+    lines += [log.unguarded for log in logs if log.unguarded][:1]
     if rows := sum((Counter(log.bad_samples.counts) for log in logs), Counter[int]()):
         lines.append(f"Bad dataset rows: {row_counts(rows)}.")
     if folder := next((incident.directory for incident in reversed(incidents) if incident.directory), None):

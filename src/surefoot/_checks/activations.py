@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from surefoot._compat.dispatch import Call, OpDispatchMode, is_dense
 from surefoot._replay import Observer
 from surefoot._state.modules import modules_by_name
+from surefoot._tensors.scan import DeferredScalar, add, deferred, read
 from surefoot._tensors.trees import batch_tensors
 
 # A negative result of anything but these may be a mask, which is large on purpose.
@@ -60,21 +61,27 @@ class Activations(ForwardMeasurement):
         super().__init__(model)
         self.outputs: dict[str, float] = {}
         self.attention_logits: dict[str, float] = {}
+        self._unread: list[tuple[dict[str, float], str, DeferredScalar]] = []
+
+    def conclude(self) -> None:
+        for (largest, name, _), value in zip(self._unread, read([value for *_, value in self._unread]), strict=True):
+            if not math.isnan(value):
+                largest[name] = max(largest.get(name, 0.0), value)
 
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         super()._leave(name, module, args, output)
         for tensor in batch_tensors(output)[:1]:
-            _keep_largest(self.outputs, name, _largest(tensor))
+            self._unread.append((self.outputs, name, _largest(tensor)))
 
     def _measure(self, module: str, call: Call, result: Any) -> None:
         op = call.op.name
         if op in ("_softmax", "_safe_softmax") and result.dim() > 2 and result.shape[-1] == result.shape[-2]:
-            _keep_largest(self.attention_logits, module, _largest(call.named["self"], signed=True))
+            self._unread.append((self.attention_logits, module, _largest(call.named["self"], signed=True)))
         elif op.startswith("_scaled_dot_product"):
             query, key = (call.named[name][0, ..., :_POSITIONS, :].float() for name in ("query", "key"))
             if query.shape[:-2] == key.shape[:-2]:
                 scale = call.named.get("scale") or query.shape[-1] ** -0.5
-                _keep_largest(self.attention_logits, module, _largest(query @ key.mT, signed=True) * scale)
+                self._unread.append((self.attention_logits, module, _largest(query @ key.mT, signed=True) * scale))
 
 
 class Fp16Results(ForwardMeasurement):
@@ -84,22 +91,24 @@ class Fp16Results(ForwardMeasurement):
         super().__init__(model)
         #: The operation, for each module in which arithmetic on finite values gave infinity.
         self.overflows: dict[str, str] = {}
+        #: A module, an operation, and the largest values of its result and of its inputs.
+        self._unread: list[tuple[str, str, DeferredScalar, DeferredScalar]] = []
+
+    def conclude(self) -> None:
+        values = read([value for each in self._unread for value in each[2:]])
+        for (module, op, *_), result, inputs in zip(self._unread, values[::2], values[1::2], strict=True):
+            if inputs < math.inf and not result < math.inf:
+                self.overflows.setdefault(module, op)
 
     def _measure(self, module: str, call: Call, result: Any) -> None:
         op = call.op.name
         if op in _ARITHMETIC and isinstance(result, Tensor) and result.dtype is torch.float16:
-            overflows = not _largest(result, signed=op not in _PRODUCTS) < math.inf
-            if overflows and all(tensor is result or _largest(tensor) < math.inf for tensor in call.inputs()):
-                self.overflows.setdefault(module, op)
+            inputs = add([_largest(tensor) * 0 for tensor in call.inputs() if tensor is not result])
+            self._unread.append((module, op, _largest(result, signed=op not in _PRODUCTS), inputs))
 
 
-def _largest(tensor: Tensor, *, signed: bool = False) -> float:
+def _largest(tensor: Tensor, *, signed: bool = False) -> DeferredScalar:
     if not (tensor.is_floating_point() and is_dense(tensor) and tensor.numel()):
         return 0.0
-    low, high = torch.stack(tensor.detach().aminmax()).tolist()
-    return high if signed else max(high, -low)
-
-
-def _keep_largest(values: dict[str, float], name: str, value: float) -> None:
-    if not math.isnan(value):
-        values[name] = max(values.get(name, 0.0), value)
+    low, high = tensor.detach().aminmax()
+    return deferred(high if signed else high.maximum(-low))

@@ -15,11 +15,13 @@ from surefoot._checks.experiments import Experiments
 from surefoot._checks.history import Batch
 from surefoot._checks.weights import AfterPartOfUpdate, FromCopy
 from surefoot._checks.wording import loss_phrase
+from surefoot._diagnosis import half_of
 from surefoot._records import Diagnosis, Hint
 from surefoot._replay import Outcome, Weights
 from surefoot._state.optimizer import parameters_of
 from surefoot._step import Finding
 from surefoot._tensors.layouts import local
+from surefoot._tensors.scan import read
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import parse_batch
 
@@ -45,7 +47,7 @@ class Evidence:
     def __init__(self, experiments: Experiments, finding: Finding) -> None:
         step, history = experiments.step, experiments.history
         self.history, self.trend, self.experiments, self.shown = history, history.trend, experiments, history.shown
-        losses = [-math.inf if batch.loss is None else float(batch.loss) for batch in step.micro_batches]
+        losses = read([-math.inf if batch.loss is None else batch.loss for batch in step.micro_batches])
         worst = max(range(len(losses)), key=losses.__getitem__, default=-1)
         batch = (
             Batch(step, worst if finding.micro_batch < 0 else finding.micro_batch, finding.value) if losses else None
@@ -142,7 +144,18 @@ class Evidence:
 
     @cached_property
     def loss_in_float32(self) -> float | None:
-        return _loss(self.experiments.run(self.batch, float32=True, gradients_of=self._gradients_of))
+        """Activations take twice the memory then. So a backward pass runs on half the batch, if that fails too."""
+        run, batch, trained = self.experiments.run, self.batch, self._gradients_of
+        recording = batch.recording if batch and trained else None
+        half = (
+            half_of(self.history.components.model, recording.inputs, self.diagnosis.samples or [])
+            if recording
+            else None
+        )
+        if not half or _loss(run(batch, inputs=half, gradients_of=trained)) != math.inf:
+            return _loss(run(batch, float32=True, gradients_of=trained))
+        on_half = _loss(run(batch, inputs=half, float32=True, gradients_of=trained))
+        return on_half if on_half in (None, math.inf) else _loss(run(batch, float32=True))
 
     @cached_property
     def lies_in(self) -> LiesIn:
@@ -177,11 +190,8 @@ class Evidence:
     @cached_property
     def update_size(self) -> float:
         """The last update's norm over the weights' norm, for the middle one of the trained matrices."""
-        sizes = [
-            (update.norm() / (local(p).detach() - update).norm()).item()
-            for p, update in self.history.exact_last_updates()
-            if p.dim() > 1
-        ]
+        matrices = ((local(p).detach(), update()) for p, update in self.history.exact_last_updates() if p.dim() > 1)
+        sizes = read([update.norm() / (values - update).norm() for values, update in matrices])
         if not self.knows_last_update and len(samples := self.history.layers.samples) > 1:
             before, now = samples[-2], samples[-1]
             chosen = self.history.is_matrix & (before.size > 0) & (now.moved > 0)

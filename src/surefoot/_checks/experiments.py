@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -36,6 +37,7 @@ class Experiments:
         self,
         batch: Batch | None,
         *,
+        inputs: Callable[[Any], Any] | None = None,
         weights: Weights | None = None,
         float32: bool = False,
         gradients_of: Sequence[Tensor] = (),
@@ -48,7 +50,7 @@ class Experiments:
         scale = scaler.get_scale() if scaler and gradients_of and not float32 else 1.0
         changes = {"weights": weights, "float32": float32, "backward": bool(gradients_of), "loss_scale": scale}
         try:
-            outcome = replays.run(batch.label, observer=observer, gradients_of=gradients_of, **changes)
+            outcome = replays.run(batch.label, inputs=inputs, observer=observer, gradients_of=gradients_of, **changes)
         except failures() as error:
             logger.debug("An experiment on step %d raised %r", batch.step, error)
             is_rejected = not float32 and (rejects_a_value(error) or "positive-definite" in str(error))

@@ -3,8 +3,8 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property, partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from surefoot._checks.spike_window import SpikeWindow
 from surefoot._checks.trend import LossTrend
-from surefoot._checks.updates import last_updates
+from surefoot._checks.updates import Updates, last_updates
 from surefoot._compat import foreach
 from surefoot._compat.graph_dtypes import dtypes_behind
 from surefoot._detect import Detector, Event
@@ -25,6 +25,7 @@ from surefoot._options import Options
 from surefoot._records import RootCause, StepMetrics
 from surefoot._replay import RecordedStep
 from surefoot._state.components import TrainingComponents
+from surefoot._state.copies import copied_bytes
 from surefoot._state.modules import modules_by_name, parameters_by_name, parameters_in
 from surefoot._state.optimizer import parameters_of
 from surefoot._stats.layers import LayerMonitor
@@ -34,6 +35,8 @@ from surefoot._tensors.layouts import PLAIN_TYPES, local
 _GOOD_BATCHES = 3
 # For all batches but that of the last update.
 _EARLIER_BATCH_BYTES = 64 * 2**20
+# Those that are on an accelerator get this share of the weights' size, and room for a few very small ones.
+_SHARE_ON_DEVICE, _LEAST_BYTES_ON_DEVICE = 0.1, 2**18
 # A larger model is never copied. Its last update is worked out from the optimizer's state instead.
 _SMALL_MODEL_BYTES = 4 * 2**20
 _DENSE_STEPS = 12
@@ -60,6 +63,10 @@ class Batch:
     @cached_property
     def nbytes(self) -> int:
         return self._micro_batch.nbytes()
+
+    @cached_property
+    def is_on_device(self) -> bool:
+        return self._micro_batch.is_on_device()
 
     @property
     def loss(self) -> float:
@@ -117,6 +124,7 @@ class History:
         self._state: tuple[Any, bool] | None = None
         self._held: list[int] = []
         self._walked: object = None
+        self._weight_bytes = 0
         self._wants_good_batch = self._is_over_budget = False
         #: The learning rates of the running update, as lowered after a rollback: their mean, and each group's.
         self._lr = 0.0
@@ -179,7 +187,7 @@ class History:
     ) -> None:
         """Take the slots back, before anything is done about the step."""
         self.metrics, self._lr = metrics, slots["all_lrs"] / len(optimizer.param_groups)
-        self._lrs = list(map(methodcaller("get", "lr"), optimizer.param_groups))
+        self._lrs = slots.get("lrs") or list(map(methodcaller("get", "lr"), optimizer.param_groups))
         self.any_rank_has_pending = bool(slots["pending"])
         # `load_state_dict` replaces the optimizer's `state`.
         state, (before, had_any) = optimizer.state, self._state or (None, False)
@@ -241,7 +249,7 @@ class History:
         held, present = list(map(id, parameters_of(self.optimizer))), parameters_in(self.components.model)
         if (layout := (held, len(known), [*map(id, present)], [*map(type, present)])) == self._walked:
             return
-        self._held, self._walked = held, layout
+        self._held, self._walked, self._weight_bytes = held, layout, copied_bytes(present)
         # A flat shard is no layer, and differs from rank to rank.
         everything = {} if self.components.parallel.sharding.is_flat else self.components.named_parameters()
         names = {id(p): name for name, p in reversed(parameters_by_name(self.components.model).items())}
@@ -301,35 +309,31 @@ class History:
         if trend.is_calm(metrics.loss):
             self.calm_weights = self.sampled_weights
 
-    def last_updates(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def last_updates(self) -> Updates:
         """Yield each parameter with its last update, as far as the optimizer's state tells."""
         return last_updates(self.optimizer, [float(lr or 0.0) for lr in self._last_lrs])
 
-    def exact_last_updates(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def exact_last_updates(self) -> Updates:
         """Do the same, from the copy of the weights if there is one from just before that update."""
         if (copy := self.sampled_weights) and self.last_batch and copy.step == self.last_batch.step:
             pairs = zip(self.layers.parameters, copy.values, strict=True)
-            return ((p, local(p).detach().float() - old) for p, old in pairs if p.requires_grad)
+            return ((p, partial(_change, p, old)) for p, old in pairs if p.requires_grad)
         return self.last_updates()
 
-    def _note_lrs(self, optimizer: Optimizer, lrs: list[Any]) -> None:
-        scheduled = optimizer.param_groups[0].get("lr")
-        scale = 1.0 if lrs[0] is scheduled or not scheduled else float(lrs[0]) / float(scheduled)
+    def _note_lrs(self, lrs: list[Any], scale: float) -> None:
         if self.trend.recent and scale > self._lr_scale > 0:
             raised = (self.rewarmed_lr or self.trend.recent[-1].lr or 0.0) * scale / self._lr_scale
-            self.rewarmed_lr = min(raised, float(lrs[0]))
-        self._lr_scale = scale
-        has_tensors = Tensor in map(type, lrs)  # a scheduler writes to those in place
-        self._last_lrs = [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs] if has_tensors else lrs
+            self.rewarmed_lr = min(raised, float(lrs[0] or 0.0))
+        self._lr_scale, self._last_lrs = scale, lrs
 
-    def note_update(self, step: StepState, optimizer: Optimizer) -> None:
-        """Take in an update that has been applied. The groups hold the scheduled rates again by now."""
+    def note_update(self, step: StepState, lr_scale: float) -> None:
+        """Take in an update that has been applied, with what the guard multiplied its learning rate by."""
         metrics = self.metrics
         self.layers.count_update(self._lr)
-        self._note_lrs(optimizer, self._lrs)
+        self._note_lrs(self._lrs, lr_scale)
         self.last_batch = batch = Batch(step)
         if not (self.trend.steps and self.trend.is_starting):
-            self.first_batch = batch if self.trend.is_starting and 2 * batch.nbytes <= _EARLIER_BATCH_BYTES else None
+            self.first_batch = batch if self.trend.is_starting and 2 * batch.nbytes <= self._budget(batch) else None
         # A batch that is too large to keep is the good one for as long as it is the last.
         is_wanted = self._wants_good_batch or self._is_over_budget
         if is_wanted and metrics.loss is not None and self.trend.is_calm(metrics.loss):
@@ -337,9 +341,10 @@ class History:
             self.good_batches.extend([batch] * (batch.recording is not None))
         elif not self._is_over_budget:
             return
-        while self.good_batches and self.good_batches[0] is not batch and self._kept_bytes() > _EARLIER_BATCH_BYTES:
+        budget = self._budget(batch)
+        while self.good_batches and self.good_batches[0] is not batch and self._kept_bytes() > budget:
             self.good_batches.popleft()
-        self._is_over_budget = self._kept_bytes() > _EARLIER_BATCH_BYTES
+        self._is_over_budget = self._kept_bytes() > budget
 
     def note_step(self, metrics: StepMetrics) -> None:
         """Have the baseline take in a step that is over."""
@@ -347,5 +352,13 @@ class History:
         self.event = None if loss is None else self.detector.update(step, loss, grad_norm)
         self.trend.add(metrics, self.detector)
 
+    def _budget(self, batch: Batch) -> float:
+        share = max(_SHARE_ON_DEVICE * self._weight_bytes, _LEAST_BYTES_ON_DEVICE)
+        return min(share, _EARLIER_BATCH_BYTES) if batch.is_on_device else _EARLIER_BATCH_BYTES
+
     def _kept_bytes(self) -> int:
         return sum(batch.nbytes for batch in {*self.good_batches, self.first_batch} if batch)
+
+
+def _change(parameter: Tensor, before: Tensor) -> Tensor:
+    return local(parameter).detach().float() - before

@@ -9,6 +9,7 @@ from torch.optim import SGD
 
 from surefoot._checks.history import History
 from surefoot._stats.layers import Column, LayerSample
+from surefoot._tensors.scan import read
 
 _FACTOR = 3.0
 #: As a share of the size of the values.
@@ -76,7 +77,11 @@ def _explained(history: History, earlier: list[LayerSample], now: LayerSample, r
         usual = np.fmax(usual, now.lr_sum / now.updates * growth * before.grad_norm / roots)
     if now.updates and now is history.layers.samples[-1]:
         position = {id(parameter): index for index, parameter in enumerate(history.layers.parameters)}
-        for parameter, update in history.last_updates():
-            if (index := position.get(id(parameter))) is not None:
-                usual[index] = max(usual[index], update.square().mean().sqrt().item())
+        sizes = {
+            position[id(p)]: update().square().mean().sqrt()
+            for p, update in history.last_updates()
+            if id(p) in position
+        }
+        for index, size in zip(sizes, read(list(sizes.values())), strict=True):
+            usual[index] = max(usual[index], size)
     return usual

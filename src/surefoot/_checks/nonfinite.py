@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 
 from surefoot._checks.history import History
 from surefoot._checks.repairs import repairs_gradients
+from surefoot._failures import ignoring_failures
 from surefoot._records import Diagnosis
 from surefoot._state.components import TrainingComponents
 from surefoot._state.modules import is_ordinary
 from surefoot._state.optimizer import parameters_of
 from surefoot._step import Finding, MicroBatch, StepState
-from surefoot._tensors.scan import all_tensors_finite, has_nan, is_finite, read, square_sum, which_finite
+from surefoot._tensors.scan import all_tensors_finite, has_nan, nonfinite_among, read, square_sum, which_finite
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import leaves
 
@@ -100,7 +101,10 @@ def with_damage(components: TrainingComponents, finding: Finding) -> Finding:
     others = [
         (name, p) for name, p in components.named_parameters().items() if p.requires_grad and id(p) not in guarded
     ]
-    own = _bad_state(components, updated=False) is not None, next((name for name, p in others if has_nan(p)), None)
+    own = (
+        _bad_state(components, updated=False) is not None,
+        next((name for name, p in nonfinite_among(others) if has_nan(p)), None),
+    )
     reports = components.ranks.gather(own).values()
     if any(damaged for damaged, _ in reports):
         return replace(finding, damaged=True)
@@ -118,12 +122,12 @@ def _agree(components: TrainingComponents, step: StepState, seen: _Seen | None, 
         return None
     order = {rank: (not seen.own, seen.micro_batch) for rank, seen in reports.items()}
     ranks = tuple(rank for rank in reports if order[rank] == min(order.values()))
-    diagnosis, micro_batch, value, _ = reports[ranks[0]]
+    diagnosis, micro_batch, value, is_own = reports[ranks[0]]
     return Finding(
         kind="fault" if any(is_fault for _, is_fault, _ in gathered.values()) else "warning",
         harm=str(diagnosis.harm),
         diagnosis=diagnosis,
-        ranks=ranks,
+        ranks=ranks if is_own or not components.reads_shards else tuple(gathered),
         micro_batch=micro_batch,
         value=value,
         place=gathered[ranks[0]][2],
@@ -132,7 +136,9 @@ def _agree(components: TrainingComponents, step: StepState, seen: _Seen | None, 
 
 def _place(step: StepState, seen: _Seen) -> str | None:
     recording = step.micro_batches[seen.micro_batch].recordings.get(seen.value or "loss")
-    return recording.place if recording and seen.micro_batch >= 0 else None
+    with ignoring_failures():  # under mode="reduce-overhead", a later micro-batch has overwritten its results
+        return recording.place if recording and seen.micro_batch >= 0 else None
+    return None
 
 
 def _was_rejected(micro_batch: MicroBatch) -> bool:
@@ -156,7 +162,9 @@ def _accept_masks(components: TrainingComponents, step: StepState) -> bool:
     """Take -inf in a parameter as a mask, and also anything that it held from the start. Return whether any was."""
     if step.requested or components.parallel.sharding.hides_gradients:
         return False
-    trained = [p for p in components.parameters() if p.requires_grad and is_ordinary(p) and not is_finite(p)]
+    trained = [
+        p for p, _ in nonfinite_among((p, p) for p in components.parameters() if p.requires_grad and is_ordinary(p))
+    ]
     accepted = [p for p in trained if not components.masks.has_been_checked or bool((p < math.inf).all())]
     for parameter in accepted:
         components.masks.accept(parameter)
@@ -234,7 +242,7 @@ def _bad_gradients(
     judged = set(map(id, parameters_of(optimizer) if optimizer and components.scaler else components.parameters()))
     named, sharding = () if components.zero else components.named_parameters().items(), components.parallel.sharding
     gradients = {name: p.grad for name, p in named if id(p) in judged and p.grad is not None}
-    bad = [pair for pair, finite in zip(gradients.items(), which_finite(gradients.values()), strict=True) if not finite]
+    bad = nonfinite_among(gradients.items())
     own = read([0.0 if batch.gradients is None else batch.gradients for batch in step.micro_batches])
     first = next((index for index, total in enumerate(own) if not math.isfinite(total)), None)
     if bad:
@@ -252,7 +260,8 @@ def _bad_gradients(
         return None
     if collapsed_scale is not None:
         diagnosis = replace(diagnosis, harm=f"the loss scale has collapsed to {collapsed_scale:g} and {diagnosis.harm}")
-    return _Seen(diagnosis, len(step.micro_batches) - 1 if first is None else first, own=first is not None)
+    is_own = first is not None and not components.reads_shards
+    return _Seen(diagnosis, len(step.micro_batches) - 1 if first is None else first, own=is_own)
 
 
 def _clipped_away(step: StepState, gradients: list[Tensor]) -> bool:

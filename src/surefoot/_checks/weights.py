@@ -1,8 +1,9 @@
 """The other weights that an experiment can run on. Each rank works out its own part of them from its history."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from surefoot._checks.history import History
 from surefoot._tensors.layouts import local
 
-Pairs = Iterator[tuple[Tensor, Tensor]]
+Pairs = Iterator[tuple[Tensor, Callable[[], Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class FromCopy:
 
     def __call__(self, history: History) -> Pairs:
         parameters, values = history.layers.parameters, getattr(history, self.copy).values
-        return ((parameters[index], values[index]) for index in self.indices or range(len(parameters)))
+        return ((parameters[index], values[index].detach) for index in self.indices or range(len(parameters)))
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class AfterPartOfUpdate:
     fraction: float
 
     def __call__(self, history: History) -> Pairs:
-        return ((p, local(p).detach() - (1 - self.fraction) * update) for p, update in history.exact_last_updates())
+        return ((p, partial(self._values, p, update)) for p, update in history.exact_last_updates())
+
+    def _values(self, parameter: Tensor, update: Callable[[], Tensor]) -> Tensor:
+        return local(parameter).detach() - (1 - self.fraction) * update()
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,11 @@ class Perturbed:
     indices: tuple[int, ...]
 
     def __call__(self, history: History) -> Pairs:
-        for parameter in (history.layers.parameters[index] for index in self.indices):
-            size = (values := local(parameter).detach()).abs().float().mean().item()
-            noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(values.numel()), device="cpu")
-            noise *= size if 0 < size < math.inf else 0.1
-            yield parameter, noise if parameter.dim() > 1 else noise.abs()
+        return ((p, partial(_noise_like, p)) for p in (history.layers.parameters[index] for index in self.indices))
+
+
+def _noise_like(parameter: Tensor) -> Tensor:
+    size = (values := local(parameter).detach()).abs().float().mean()
+    noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(values.numel()), device="cpu")
+    noise = noise.to(values.device, non_blocking=values.is_cuda) * size.where((size > 0) & (size < math.inf), 0.1)
+    return noise if parameter.dim() > 1 else noise.abs()

@@ -1,7 +1,7 @@
 """Seeing each operation that torch runs, in the forward pass and the backward pass alike."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,12 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from surefoot._compat.cuda import rng_state_kept
 from surefoot._compat.hooks import other_threads_may_draw
 from surefoot._compat.subclasses import dispatches_itself, inner_tensors
 
 _COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "fsdp", "symm_mem")
-# Batch norm kernels update these without declaring it.
-_STATISTICS = ("running_mean", "running_var")
+# By a part of their names, the kernels that write to arguments without declaring it.
+_UNDECLARED_WRITES = {"batch_norm": ("running_mean", "running_var"), "_rnn": ("dropout_state",)}
 _BLIND = {"copy", "fill", "zero", "bernoulli", "normal", "uniform", "exponential", "random", "set", "resize"}
 
 
@@ -33,8 +34,8 @@ class Operator:
     is_pointwise: bool = False
     is_collective: bool = False
     is_random: bool = False
-    #: Whether running it again has no effect but on its arguments and the global generators.
-    is_repeatable: bool = False
+    #: Whether it is torch's own, so that running it has no effect but on its arguments and the global generators.
+    is_builtin: bool = False
 
 
 @cache
@@ -46,8 +47,9 @@ def _describe(function: Any) -> Operator:
     arguments = tuple(argument.name for argument in schema.arguments)
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     unread = [argument.name for argument in schema.arguments if argument.is_out]
-    if "batch_norm" in name and "backward" not in name:
-        written += [statistic for statistic in _STATISTICS if statistic in set(arguments) - set(written)]
+    for part, states in _UNDECLARED_WRITES.items():
+        if part in name and "backward" not in name:
+            written += [state for state in states if state in set(arguments) - set(written)]
     if (written and name in _BLIND) or name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
         unread.append("self")
     reshapes = name == "_unsafe_view" or torch.Tag.inplace_view in function.tags
@@ -60,7 +62,7 @@ def _describe(function: Any) -> Operator:
         is_pointwise=torch.Tag.pointwise in function.tags or name in ("_to_copy", "copy", "masked_fill"),
         is_collective=function.namespace.startswith(_COLLECTIVE_NAMESPACES),
         is_random=torch.Tag.nondeterministic_seeded in function.tags,
-        is_repeatable=function.namespace == "aten",
+        is_builtin=function.namespace == "aten",
     )
 
 
@@ -132,15 +134,14 @@ class Call:
     def is_repeatable(self) -> bool:
         """Whether `rerun` can run it without a trace."""
         is_shared = self.op.is_random and (self.named.get("generator") is not None or other_threads_may_draw())
-        return self.op.is_repeatable and not is_shared
+        return self.op.is_builtin and not is_shared
 
     def rerun(self) -> list[Tensor]:
         """Return the outputs of a run that changes neither the arguments nor the random generators."""
         copies = {id(tensor): tensor.clone() for tensor in self.written()}
         twin = self.replace(lambda tensor: copies.get(id(tensor), tensor))
         devices = {tensor.device for tensor in tensors_in(list(self.named.values())) if not tensor.is_cpu}
-        kind = next((device.type for device in devices), "cpu")
-        with torch.random.fork_rng(devices, enabled=self.op.is_random, device_type=kind):
+        with rng_state_kept(devices) if self.op.is_random else nullcontext():
             return twin.outputs(twin.run())
 
 

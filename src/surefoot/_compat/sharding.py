@@ -1,5 +1,6 @@
 """What the guard needs of a library that splits a model's state over ranks."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
@@ -63,6 +64,12 @@ class FlatSharding(Sharding):
             if leaf.requires_grad:
                 hooks.enter_context(leaf.register_hook(lambda gradient: tap([gradient])))
         return hooks
+
+
+def shard_count(tensor: Tensor) -> int:
+    """Return into how many parts a DTensor is split."""
+    placements = enumerate(getattr(tensor, "placements", ()))
+    return math.prod(tensor.device_mesh.size(dim) for dim, each in placements if not each.is_replicate())  # type: ignore[attr-defined]
 
 
 def is_sharded(parameter: Tensor) -> bool:

@@ -3,7 +3,14 @@
 `trace` follows non-finite values through one pass. `diagnose` has the replayer run such passes, on parts of the batch.
 """
 
-from surefoot._diagnosis.diagnose import diagnose, diagnose_recorded, diagnose_step, find_samples, not_repeatable
+from surefoot._diagnosis.diagnose import (
+    diagnose,
+    diagnose_recorded,
+    diagnose_step,
+    find_samples,
+    half_of,
+    not_repeatable,
+)
 from surefoot._diagnosis.inputs import nan_in_inputs
 from surefoot._diagnosis.invalid_arguments import rejects_a_value, suspects_of
 from surefoot._diagnosis.update import update_stays_finite
@@ -13,6 +20,7 @@ __all__ = [
     "diagnose_recorded",
     "diagnose_step",
     "find_samples",
+    "half_of",
     "nan_in_inputs",
     "not_repeatable",
     "rejects_a_value",

@@ -6,14 +6,15 @@ of one origin or one sample. What is non-finite in the first run was made here. 
 
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from surefoot._compat.dispatch import Call
 from surefoot._diagnosis.provenance import Kind, Provenance, nonfinite_elements
+from surefoot._diagnosis.reads import Reads
 from surefoot._diagnosis.sample_axes import Along, SampleAxes
-from surefoot._tensors.scan import is_finite
 
 # Each sample costs one run of the operation in which the samples meet, which is usually the loss.
 _MAX_RERUN_ELEMENTS = 1 << 26
@@ -47,8 +48,8 @@ class TaintedInput:
 class Attribution:
     """The experiments on one call. `inputs` are in order of precedence."""
 
-    def __init__(self, call: Call, inputs: list[TaintedInput]) -> None:
-        self._call, self._inputs = call, inputs
+    def __init__(self, call: Call, inputs: list[TaintedInput], reads: Reads) -> None:
+        self._call, self._inputs, self._reads = call, inputs, reads
         self._runs: dict[int, list[Tensor]] = {}
 
     def attribute(self, index: int, output: Tensor) -> tuple[list[tuple[Provenance, Tensor]], Tensor]:
@@ -60,7 +61,7 @@ class Attribution:
             new = bad & self._nonfinite_with(None, index)
         except RuntimeError:  # the operation refuses the harmless values, or its shape depends on them
             return [(self._inputs[0].source, bad)], torch.zeros_like(bad)
-        if self._call.op.is_pointwise and new.any():
+        if self._call.op.is_pointwise and self._reads.any(new, "may be new"):
             new &= ~reduce(torch.logical_or, (self._beside(tainted, bad) for tainted in self._inputs))
         left = bad & ~new
         parts = [left]
@@ -77,8 +78,8 @@ class Attribution:
                 turned = part & output.isnan()
                 new |= turned
                 part &= ~turned
-        pairs = zip(self._inputs, parts, strict=True)
-        return [(tainted.source, part) for tainted, part in pairs if part.any()], new
+        are_left = self._reads.flags(torch.stack([part.any() for part in parts]), ("is inherited", index))
+        return list(compress(zip((tainted.source for tainted in self._inputs), parts, strict=True), are_left)), new
 
     def _beside(self, tainted: TaintedInput, like: Tensor) -> Tensor:
         """Return the outputs of an elementwise operation that have an origin's value as an operand."""
@@ -111,26 +112,30 @@ def _keeps_all(call: Call) -> bool:
 
 
 def surviving_samples(
-    axes: SampleAxes, source: Provenance, call: Call, index: int, output: Tensor, elements: Tensor
+    axes: SampleAxes, reads: Reads, source: Provenance, call: Call, index: int, output: Tensor, elements: Tensor
 ) -> frozenset[int] | None:
     """Return those of an origin's samples that reach the given elements of an output; None if unknown."""
     samples = source.samples or frozenset()
-    if (present := axes.samples_of(axes.tag(output), elements)) is not None:
-        return samples & present or None
-    inputs = [tensor for tensor in call.inputs() if not is_finite(tensor)]
+    if isinstance(tag := axes.tag(output), Along):
+        are_present = reads.flags(axes.has_marked(tag, elements), ("samples", samples))
+        return frozenset(sample for sample in samples if are_present[sample]) or None
+    if isinstance(tag, int):
+        return samples & {tag} or None
+    inputs = [tensor for tensor in call.inputs() if not reads.is_finite(tensor)]
     tags = {id(tensor): axes.tag(tensor) for tensor in inputs}
     separate = {key: tag for key, tag in tags.items() if isinstance(tag, Along)}
     if not separate or len(separate) < len(tags):
         # The samples have met, so the proof lasts only while nothing is dropped.
-        bad = sum(int(nonfinite_elements(tensor).count_nonzero()) for tensor in inputs)
-        is_all_read = bad >= source.steps[-1].bad if source.steps else False
+        counts = (nonfinite_elements(tensor).count_nonzero().to(output.device) for tensor in inputs)
+        bad = sum(counts, elements.new_zeros((), dtype=torch.long))
+        is_all_read = bool(source.steps) and reads.any(bad >= source.steps[-1].bad.to(bad.device), "is all read")
         is_saturated = bad == sum(tensor.numel() for tensor in inputs)
-        return samples if is_all_read and (is_saturated or _keeps_all(call)) else None
+        return samples if is_all_read and (_keeps_all(call) or reads.any(is_saturated, "is saturated")) else None
     size = sum(tensor.numel() for tensor in call.inputs())
     if not call.is_repeatable or size * len(samples) > _MAX_RERUN_ELEMENTS:
         return samples if _keeps_all(call) else None
 
-    def survives(sample: int) -> bool:
+    def survives(sample: int) -> Tensor:
         def isolate(tensor: Tensor) -> Tensor:
             if id(tensor) not in separate:
                 return tensor
@@ -138,6 +143,7 @@ def surviving_samples(
                 tensor, nonfinite_elements(tensor) & ~axes.elements_of(separate[id(tensor)], tensor, sample)
             )
 
-        return bool((nonfinite_elements(call.replace(isolate).rerun()[index]) & elements).any())
+        return (nonfinite_elements(call.replace(isolate).rerun()[index]) & elements).any()
 
-    return frozenset(filter(survives, samples)) or None
+    ordered = sorted(samples)
+    return frozenset(compress(ordered, reads.flags(torch.stack(list(map(survives, ordered))), samples))) or None

@@ -104,6 +104,14 @@ class Layout(NamedTuple):
         """Return whether an entry is divided among the samples, and not passed on whole."""
         return (entry.axis, entry.sample, self._lengths_in(entry.value)) != (None, None, None)
 
+    def may_index_samples(self, batch: Node) -> bool:
+        """Return whether an array that is passed on whole may hold places in the batch, as a graph's edges do."""
+        whole = (entry.value for entry in self.entries(batch) if not self.divides(entry))
+        arrays = (
+            array for array in whole if _dtype(array).endswith(("int32", "int64")) and math.prod(_shape(array)) > 1
+        )
+        return any(0 < array.max() < self.size for array in arrays)
+
     def divides_all(self, batch: Node) -> bool:
         """Return whether every array is divided. One that is not may be what makes all the samples fail."""
         return all(self.divides(entry) for entry in self.entries(batch) if _shape(entry.value))

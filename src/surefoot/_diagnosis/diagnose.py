@@ -15,13 +15,12 @@ from torch.optim import Optimizer
 from surefoot._compat.hooks import other_threads_may_draw
 from surefoot._diagnosis.batch_dim import NO_SAMPLES, Guess, infer_layout
 from surefoot._diagnosis.sample_search import Selection, search_batch
-from surefoot._diagnosis.trace import Trace
+from surefoot._diagnosis.tracing import Tracing
 from surefoot._distributed.parallel import DataParallel, ParallelModel
 from surefoot._distributed.ranks import Ranks
 from surefoot._records import Diagnosis, Hint
 from surefoot._replay import OutOfStep, RecordedStep, Replayer, ReplayRefused, Replays
 from surefoot._state.modules import parameters_in
-from surefoot._state.optimizer import parameters_of
 from surefoot._state.rng import RNGState
 from surefoot._tensors.losses import LossFunction, require_loss_fn
 from surefoot._tensors.trees import parse_batch
@@ -47,7 +46,8 @@ def diagnose(
     were, also if `loss_fn` raises.
 
     A healthy step runs once. A faulty one is repeated, and then run on parts of the batch to find the
-    samples: at most 34 + 6 * ceil(log2(batch size)) runs in all. Compiled code runs eagerly meanwhile. If
+    samples: at most 34 + 6 * ceil(log2(batch size)) runs in all. On an accelerator, a run that shows something new
+    is made two to four times, which saves a sync for each operation. Compiled code runs eagerly meanwhile. If
     the step communicates, as that of a sharded model does, all ranks must call this together.
     """
     require_loss_fn(loss_fn)
@@ -87,23 +87,14 @@ def diagnose_step(
 
     `same_inputs` says that each replay is known to compute from the same values.
     """
-    step, uses_rng = replays.steps[label], False
-    trained = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-
-    def traced(guess: Guess, inputs: Selection | None = None, *, tries_update: bool = True) -> Trace:
-        nonlocal uses_rng
-        trace = Trace(replays.model, guess, optimizers, step.modules, tries_update=tries_update)
-        uses_rng |= replays.run(label, inputs=inputs, backward=True, observer=trace, gradients_of=trained).uses_rng
-        return trace
-
-    parsed = parse_batch(step.inputs)
-    first = traced(guess := infer_layout(replays.model, parsed))
+    tracing, parsed = Tracing(replays, label, optimizers), parse_batch(replays.steps[label].inputs)
+    first = tracing.trace(guess := infer_layout(replays.model, parsed), tries_update=True, reuses=False)
     if (found := first.diagnosis) is None or found.phase == "parameter":
         return found
     layout, second = guess.alternative if first.is_refuted and guess.alternative else guess.layout, None
     if replays.can_vary_inputs and repeat(found):
-        with suppress(ReplayRefused, OutOfStep):
-            second = traced(Guess(layout))
+        with suppress(ReplayRefused, OutOfStep, torch.OutOfMemoryError):
+            second = tracing.trace(Guess(layout), tries_update=True, reuses=not first.is_refuted)
     if second is None:
         # Bad weights also fail on most samples, and only a search could tell.
         is_most = found.phase != "input" and len(found.samples or ()) > max(1, guess.layout.size / 2)
@@ -115,10 +106,12 @@ def diagnose_step(
 
     def fails(selection: Selection) -> bool:
         # Following each sample would cost far more than the step, as would trying the update on each healthy part.
-        other = traced(Guess(NO_SAMPLES), selection, tries_update=again.phase == "optimizer").diagnosis
+        other = tracing.trace(
+            Guess(NO_SAMPLES), selection, tries_update=again.phase == "optimizer", reuses=True
+        ).diagnosis
         return other is not None and _fault_identity(other) == _fault_identity(again)
 
-    result = search_batch(layout, fails, again.samples, uses_rng=uses_rng)
+    result = search_batch(layout, parsed, fails, again.samples, uses_rng=tracing.uses_rng)
     if result.samples:
         return replace(again, samples=result.samples, batch_size=layout.size, cause="batch")
     is_model = result.is_everywhere and layout.divides_all(parsed)
@@ -134,8 +127,19 @@ def not_repeatable(found: Diagnosis, *, same_inputs: bool) -> Diagnosis:
 
 def find_samples(model: nn.Module, batch: Any, fails: Callable[[Selection], bool]) -> list[int] | None:
     """Return the samples of a batch that make `fails` true, by calling it for parts of it; None if unknown."""
-    layout, _, is_ambiguous = infer_layout(model, parse_batch(batch))
-    return None if layout.size < 2 or is_ambiguous else search_batch(layout, fails, None, uses_rng=False).samples
+    layout, _, is_ambiguous = infer_layout(model, parsed := parse_batch(batch))
+    if layout.size < 2 or is_ambiguous:
+        return None
+    return search_batch(layout, parsed, fails, None, uses_rng=False).samples
+
+
+def half_of(model: nn.Module, batch: Any, samples: list[int]) -> Selection | None:
+    """Return half of a batch, with these samples in it; None if it cannot be divided."""
+    layout, _, is_ambiguous = infer_layout(model, parsed := parse_batch(batch))
+    if layout.size < 2 or is_ambiguous or layout.may_index_samples(parsed):
+        return None
+    ordered = sorted(range(layout.size), key=lambda sample: sample not in samples)
+    return Selection(layout, sorted(ordered[: layout.size // 2]))
 
 
 def _check_arguments(model: object, optimizers: Sequence[object]) -> None:

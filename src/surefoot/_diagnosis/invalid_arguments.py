@@ -3,8 +3,6 @@
 import linecache
 import re
 import traceback
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,86 +13,46 @@ from surefoot._diagnosis.hints import number
 from surefoot._diagnosis.provenance import Producer
 from surefoot._diagnosis.sites import public_name
 from surefoot._records import Hint
+from surefoot._replay.kernel_checks import PROBABILITY, InvalidArgument, InvalidArgumentError
 from surefoot._tensors.scan import has_nan, is_finite
 
 _MAX_SUSPECTS = 4
 _MENTIONS_NAN = re.compile(r"\b(nans?|infs?|infinity|(in|non)?finite)\b", re.IGNORECASE)
-_PROBABILITY, _NOT_NEGATIVE = "between 0 and 1", "at least 0"
-_TESTS: dict[str, Callable[[Tensor], Tensor]] = {
-    _PROBABILITY: lambda x: (x >= 0) & (x <= 1),
-    _NOT_NEGATIVE: lambda x: x >= 0,
-    "finite and at least 0, with a positive sum": lambda x: (x >= 0) & x.isfinite() & (x != 0).any(-1, keepdim=True),
-}
-#: What each kernel requires of its arguments.
-_REQUIREMENTS = {
-    "binary_cross_entropy": {"self": _PROBABILITY, "target": _PROBABILITY},
-    "bernoulli": {"self": _PROBABILITY, "p": _PROBABILITY},
-    "multinomial": {"self": "finite and at least 0, with a positive sum"},
-    "normal": {"std": _NOT_NEGATIVE},
-    "poisson": {"self": _NOT_NEGATIVE},
-}
 
 
-class InvalidArgument(NamedTuple):
-    """A tensor that an operation or a distribution rejects, because of the `invalid` elements."""
-
-    op: str
-    name: str
-    tensor: Tensor
-    invalid: Tensor
-    #: Completes "It must be ...".
-    requirement: str
-
-    def hint(self, producer: Producer) -> Hint:
-        """Explain values that are finite, or are a deliberate infinity."""
-        values = self.tensor[self.invalid]
-        where = (
-            f"in {len(values):,} of {self.tensor.numel():,} values" if self.tensor.numel() > 1 else "in its one value"
-        )
-        source = f", which is {producer.name}" if producer.name else ""
-        seen = f"{self.op} was given {number(values[0].item())} {where} of its {self.name}{source}."
-        explanation, fix = self._advice(values, producer)
-        return Hint(seen, f"It must be {self.requirement}. {explanation}".strip(), fix)
-
-    def _advice(self, values: Tensor, producer: Producer) -> tuple[str, str]:
-        """Return a further explanation, which may be empty, and the fix."""
-        if self.name in ("scale", "std"):
-            if (values < 0).any():
-                explanation = "A standard deviation or scale cannot be negative, and nothing keeps this one positive."
-                return explanation, "learn or predict its logarithm and take exp, or apply softplus."
-            underflow = f"The {producer.op} that made it underflowed." if producer.op in ("exp", "softplus") else ""
-            return underflow, "clamp the standard deviation or scale to a small positive value."
-        if self.op == "binary_cross_entropy":
-            if self.name == "target":
-                return "", "correct or mask these labels. This loss has no ignore_index."
-            return "", "if these are logits, use binary_cross_entropy_with_logits; if not, clamp them."
-        if self.name == "value":
-            return "That is the distribution's support.", "correct or clamp these values, or use another distribution."
-        if self.op == "multinomial" or self.name == "probs":
-            if not values.any():
-                return "A whole row is zero, as when every choice is masked.", "leave at least one choice possible."
-            return "", "if these are logits, apply softmax or sigmoid first; a distribution takes them as logits=."
-        return "", "constrain it, with softplus, sigmoid or clamp."
+def hint_for(argument: InvalidArgument, producer: Producer) -> Hint:
+    """Explain values that are finite, or are a deliberate infinity."""
+    values = argument.tensor[argument.invalid]
+    where = (
+        f"in {len(values):,} of {argument.tensor.numel():,} values"
+        if argument.tensor.numel() > 1
+        else "in its one value"
+    )
+    source = f", which is {producer.name}" if producer.name else ""
+    seen = f"{argument.op} was given {number(values[0].item())} {where} of its {argument.name}{source}."
+    explanation, fix = _advice(argument, values, producer)
+    return Hint(seen, f"It must be {argument.requirement}. {explanation}".strip(), fix)
 
 
-class InvalidArgumentError(RuntimeError):
-    """Raised in place of a kernel's own check, which on CUDA is an assertion that ends the process."""
-
-    def __init__(self, argument: InvalidArgument) -> None:
-        super().__init__(f"All elements of the {argument.name} of {argument.op} should be {argument.requirement}.")
-        self.argument = argument
-
-
-def check_arguments(call: Call) -> None:
-    """Raise if a kernel would reject the values that it is about to be given."""
-    for name, requirement in _REQUIREMENTS.get(call.op.name, {}).items():
-        tensor = call.named.get(name)
-        is_output = name == "self" and "p" in call.op.arguments  # it only gives the shape
-        if isinstance(tensor, Tensor) and is_dense(tensor) and not is_output:
-            invalid = ~_TESTS[requirement](tensor)
-            if invalid.any():
-                label = "input" if name == "self" else name
-                raise InvalidArgumentError(InvalidArgument(call.op.name, label, tensor, invalid, requirement))
+def _advice(argument: InvalidArgument, values: Tensor, producer: Producer) -> tuple[str, str]:
+    """Return a further explanation, which may be empty, and the fix."""
+    if argument.name in ("scale", "std"):
+        if (values < 0).any():
+            explanation = "A standard deviation or scale cannot be negative, and nothing keeps this one positive."
+            return explanation, "learn or predict its logarithm and take exp, or apply softplus."
+        underflow = f"The {producer.op} that made it underflowed." if producer.op in ("exp", "softplus") else ""
+        return underflow, "clamp the standard deviation or scale to a small positive value."
+    if argument.op == "binary_cross_entropy":
+        if argument.name == "target":
+            return "", "correct or mask these labels. This loss has no ignore_index."
+        return "", "if these are logits, use binary_cross_entropy_with_logits; if not, clamp them."
+    if argument.name == "value":
+        return "That is the distribution's support.", "correct or clamp these values, or use another distribution."
+    if argument.op == "multinomial" or argument.name == "probs":
+        if not values.any():
+            return "A whole row is zero, as when every choice is masked.", "leave at least one choice possible."
+        return "", "if these are logits, apply softmax or sigmoid first; a distribution takes them as logits=."
+    return "", "constrain it, with softplus, sigmoid or clamp."
 
 
 def invalid_argument(error: Exception) -> InvalidArgument | None:
@@ -156,4 +114,4 @@ def suspects_of(error: Exception) -> list[Tensor] | None:
 
 def rejects_a_value(error: Exception) -> bool:
     """Return whether an error is about a value, as those of torch.distributions and binary_cross_entropy are."""
-    return bool(_MENTIONS_NAN.search(str(error)) or _PROBABILITY in str(error) or invalid_argument(error))
+    return bool(_MENTIONS_NAN.search(str(error)) or PROBABILITY in str(error) or invalid_argument(error))

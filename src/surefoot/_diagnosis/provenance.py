@@ -160,10 +160,10 @@ def allocates(op: str) -> bool:
 
 
 class PathStep(NamedTuple):
-    """An operation that gave `bad` non-finite values among `total`."""
+    """An operation that gave `bad` non-finite values among `total`. The count is read only if it is shown."""
 
     site: Site
-    bad: int
+    bad: Tensor
     total: int
 
 

@@ -5,6 +5,7 @@ operation that has no rule here loses the axis, so samples may go unnamed, but a
 """
 
 from enum import Enum
+from itertools import compress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -91,8 +92,13 @@ class SampleAxes:
             return frozenset([tag])
         if not isinstance(tag, Along):
             return None
+        return frozenset(compress(range(self.size), self.has_marked(tag, elements).tolist()))
+
+    def has_marked(self, tag: Along, elements: Tensor) -> Tensor:
+        """Return, for each sample, whether any of its elements is marked."""
         marked = elements.movedim(tag.dim, 0).reshape(elements.size(tag.dim), -1).any(1)
-        return frozenset((marked.nonzero().flatten() // tag.run % self.size).tolist())
+        padding = marked.new_zeros(-len(marked) % (self.size * tag.run))
+        return torch.cat([marked, padding]).view(-1, self.size, tag.run).any(2).any(0)
 
     def elements_of(self, tag: Along, tensor: Tensor, sample: int) -> Tensor:
         """Return a mask, to be broadcast, of a sample's elements in a tensor with that tag."""

@@ -6,12 +6,13 @@ A sample is named only when the step no longer fails without the named ones, and
 import bisect
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from surefoot._diagnosis.batch_dim import Layout
 from surefoot._failures import failures
 from surefoot._replay import ReplayRefused
-from surefoot._tensors.trees import parse_batch
+from surefoot._tensors.trees import Node, parse_batch
 
 _PROBES = 8
 _LEFT_OUT_PARTS = 16
@@ -29,7 +30,8 @@ def replay_limit(size: int) -> int:
     return 32 + 6 * math.ceil(math.log2(size))
 
 
-class Selection(NamedTuple):
+@dataclass(frozen=True)
+class Selection:
     """Makes a new batch of some samples of another."""
 
     layout: Layout
@@ -40,10 +42,11 @@ class Selection(NamedTuple):
 
 
 def search_batch(
-    layout: Layout, fails: Callable[[Selection], bool], proven: list[int] | None, *, uses_rng: bool
+    layout: Layout, batch: Node, fails: Callable[[Selection], bool], proven: list[int] | None, *, uses_rng: bool
 ) -> SearchResult:
     """Search a batch that fails. `fails(selection)` runs the step on some of its samples."""
-    replays_left, needs_full_batch = replay_limit(layout.size), False
+    # A replay checks the indices of torch's own kernels. Another library's would read past the end of a smaller batch.
+    replays_left, needs_full_batch = replay_limit(layout.size), layout.may_index_samples(batch)
 
     def outcome(samples: list[int]) -> bool | None:
         nonlocal replays_left

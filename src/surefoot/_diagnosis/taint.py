@@ -5,7 +5,7 @@ Taint applies only to elements that are still non-finite when it is read, so it 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import filterfalse
@@ -19,10 +19,11 @@ from torch import Tensor, nn
 from surefoot._compat.dispatch import Call, dense_parts, is_dense
 from surefoot._diagnosis.batch_dim import Entry
 from surefoot._diagnosis.provenance import Kind, Origin, Producer, Provenance, may_be_mask, nonfinite_elements
+from surefoot._diagnosis.reads import Reads
 from surefoot._diagnosis.sample_axes import Along, SampleAxes, Tag
 from surefoot._diagnosis.sites import Site
 from surefoot._state.modules import without_fsdp
-from surefoot._tensors.scan import is_finite
+from surefoot._tensors.scan import is_finite, nonfinite_among
 from surefoot._tensors.trees import join
 
 #: A provenance and the elements that have it; None for all the non-finite ones.
@@ -67,7 +68,8 @@ def _capacity(tensor: Tensor) -> int:
 class TaintMap:
     """The provenance of the non-finite values in dense tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, reads: Reads) -> None:
+        self._reads = reads
         self._taints: WeakKeyDictionary[torch.UntypedStorage, _Taint] = WeakKeyDictionary()
 
     def read(self, tensor: Tensor) -> list[tuple[Provenance | None, Tensor | None]]:
@@ -75,7 +77,9 @@ class TaintMap:
         taint = self._taints.get(tensor.untyped_storage())
         if taint is None or (owners := taint.window(tensor)) is None:
             return [(taint.sources[0] if taint else None, None)]
-        return [(taint.sources[number], owners == number) for number in owners.unique().tolist()]
+        kinds = tuple(source and source.origin.kind for source in taint.sources)
+        are_present = self._reads.flags(torch.stack([(owners == n).any() for n in range(len(kinds))]), kinds)
+        return [(source, owners == n) for n, source in enumerate(taint.sources) if are_present[n]]
 
     def write(self, tensor: Tensor, parts: list[TaintedElements]) -> None:
         """Record where a tensor's non-finite values came from, leaving the rest of its storage as it was."""
@@ -170,31 +174,36 @@ class InitialTaint:
         self.masking_parameters: set[str] = set()
 
     def add_module(self, module: nn.Module, prefix: str = "") -> None:
-        for name, tensor in _other_state(module, prefix):
-            self._add_state(name, tensor, may_mask=True)
         embeddings = (each for each in module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
         tables = {id(p) for each in embeddings for name, p in each.named_parameters() if name == "weight"}
-        for name, parameter in nn.Module.named_parameters(module, prefix):
-            self.add_parameter(name, parameter, is_table=id(parameter) in tables)
+        for name, _, part in self._nonfinite_parts(_other_state(module, prefix)):
+            self._taint_state(name, part, may_mask=True)
+        self.add_parameters(dict(nn.Module.named_parameters(module, prefix)), tables)
 
-    def add_parameter(self, name: str, parameter: Tensor, *, is_table: bool = False) -> None:
-        self._add_state(name, parameter, may_mask=not parameter.requires_grad, is_parameter=True, is_table=is_table)
-        if parameter.grad is not None:
-            self._add_state(f"{name}.grad", parameter.grad, may_mask=False)
-
-    def _add_state(
-        self, name: str, tensor: Tensor, *, may_mask: bool, is_parameter: bool = False, is_table: bool = False
-    ) -> None:
-        if nn.parameter.is_lazy(tensor):
-            return
-        name = without_fsdp(name)
-        self._producers.write(tensor, Producer(name=name, uses_weights=is_parameter or tensor.requires_grad))
-        for part in filterfalse(is_finite, dense_parts(tensor)):
-            rows = _nonfinite_rows(part) if is_table and part is tensor else ()
-            source = Provenance(Origin.found_in(part, Kind.STATE, name=name, rows=rows))
-            self._taint.write(part, [(source.presuming_mask(part) if may_mask else source, None)])
-            if is_parameter and (may_be_mask(part) or (may_mask and not part.isnan().any())):
+    def add_parameters(self, named: dict[str, Tensor], tables: Container[int] = ()) -> None:
+        """`tables` has the ids of the embedding tables."""
+        for name, parameter, part in self._nonfinite_parts(named.items(), are_parameters=True):
+            may_mask = not parameter.requires_grad
+            self._taint_state(name, part, may_mask, _nonfinite_rows(part) if id(part) in tables else ())
+            if may_be_mask(part) or (may_mask and not part.isnan().any()):
                 self.masking_parameters.add(name)
+        gradients = ((f"{name}.grad", p.grad) for name, p in named.items() if p.grad is not None)
+        for name, _, part in self._nonfinite_parts(gradients):
+            self._taint_state(name, part, may_mask=False)
+
+    def _nonfinite_parts(
+        self, named: Iterable[tuple[str, Tensor]], *, are_parameters: bool = False
+    ) -> list[tuple[str, Tensor, Tensor]]:
+        """Give the tensors their names, and return each part that is not finite with its name and its tensor."""
+        known = [(without_fsdp(name), tensor) for name, tensor in named if not nn.parameter.is_lazy(tensor)]
+        for name, tensor in known:
+            self._producers.write(tensor, Producer(name=name, uses_weights=are_parameters or tensor.requires_grad))
+        parts = nonfinite_among((pair, part) for pair in known for part in dense_parts(pair[1]))
+        return [(name, tensor, part) for (name, tensor), part in parts]
+
+    def _taint_state(self, name: str, part: Tensor, may_mask: bool, rows: tuple[int, ...] = ()) -> None:
+        source = Provenance(Origin.found_in(part, Kind.STATE, name=name, rows=rows))
+        self._taint.write(part, [(source.presuming_mask(part) if may_mask else source, None)])
 
     def add_batch(self, entries: Iterable[Entry]) -> None:
         for path, value, axis, sample in entries:

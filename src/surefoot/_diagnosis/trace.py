@@ -16,8 +16,9 @@ from surefoot._compat.graph import accumulating_leaf
 from surefoot._diagnosis.batch_dim import SEQUENCE_LAYERS, Guess
 from surefoot._diagnosis.hint_rules import has_no_labels
 from surefoot._diagnosis.hints import harm_clause, write_hint
-from surefoot._diagnosis.invalid_arguments import InvalidArgument, check_arguments, checked_tensors, invalid_argument
+from surefoot._diagnosis.invalid_arguments import checked_tensors, hint_for, invalid_argument
 from surefoot._diagnosis.provenance import Kind, Origin, PathStep, Provenance, allocates
+from surefoot._diagnosis.reads import Reads
 from surefoot._diagnosis.sample_axes import SampleAxes
 from surefoot._diagnosis.sites import Site
 from surefoot._diagnosis.tracker import Tracker
@@ -26,9 +27,10 @@ from surefoot._failures import failures
 from surefoot._records import Diagnosis, Hop
 from surefoot._records.diagnosis import Cause, Phase
 from surefoot._replay import Observer, OutOfStep, ReplayRefused
+from surefoot._replay.kernel_checks import InvalidArgument
 from surefoot._state.modules import parameters_in, without_fsdp
 from surefoot._state.optimizer import parameters_of
-from surefoot._tensors.scan import is_finite
+from surefoot._tensors.scan import is_finite, nonfinite_among
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import parse_batch
 
@@ -40,8 +42,8 @@ _CONTEXT_LINES = 3
 class Trace(Observer):
     """Follows non-finite values through one replay. With `tries_update`, the update of a healthy one is tried too.
 
-    It changes no result and issues no collective, but every operation syncs its device. After a failure of its
-    own it logs, and only lets operations through.
+    It changes no result and issues no collective. It counts only if `reads` has mispredicted nothing. After a failure
+    of its own it logs, and only lets operations through.
     """
 
     def __init__(
@@ -50,12 +52,14 @@ class Trace(Observer):
         guess: Guess,
         optimizers: Sequence[Optimizer],
         other_modules: Iterable[nn.Module],
+        reads: Reads,
         *,
         tries_update: bool,
     ) -> None:
         self._model, self._guess, self._other_modules = model, guess, other_modules
         self._all_optimizers, self._optimizers = optimizers, optimizers if tries_update else ()
-        self._tracker = Tracker(model, SampleAxes(0))  # until the batch has been read
+        self._reads = reads
+        self._tracker = Tracker(model, SampleAxes(0), reads)  # until the batch has been read
         self._finite_buffers: set[str] = set()
         self._failed = self._divides_all = self._is_inspecting = False
         self._found: Diagnosis | None = None
@@ -107,13 +111,15 @@ class Trace(Observer):
                         return True
             if argument and self._found is None:
                 self._found = self._describe_invalid(argument, self._tracker.sites.of_error(argument.op, error))
+            if self._found is None and self._reads.mispredicted():
+                return True
         return self._found is not None
 
     def conclude(self) -> None:
         if self._found:
             size = None if self.is_refuted else self._tracker.axes.size or None
             self.diagnosis = replace(self._found, batch_size=size)
-        elif not self._failed:
+        elif not (self._failed or self._reads.mispredicted()):
             with self._contained():
                 self.diagnosis = try_update(self._parameters, self._optimizers)
 
@@ -130,11 +136,12 @@ class Trace(Observer):
     def _contained(self) -> Iterator[None]:
         try:
             yield
-        except (ReplayRefused, OutOfStep):
+        except (ReplayRefused, OutOfStep, torch.OutOfMemoryError):
             raise
         except failures():
             self._failed = True
-            logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
+            if not self._reads.mispredicted():
+                logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
 
     @contextmanager
     def _inspecting(self) -> Iterator[None]:
@@ -150,29 +157,27 @@ class Trace(Observer):
         batch = parse_batch(inputs)
         layout, alternative, is_close = self._guess
         axes = SampleAxes(layout.size, alternative.size if alternative and is_close else None)
-        self._tracker = Tracker(self._model, axes)
+        self._tracker = Tracker(self._model, axes, self._reads)
         self._divides_all = layout.divides_all(batch)
         initial, in_model = self._tracker.initial, set(map(id, parameters_in(self._model)))
         for module in self._other_modules:
             initial.add_module(module, type(module).__name__)
-        for name, parameter in self._parameters.items():
-            if id(parameter) not in in_model:
-                initial.add_parameter(name, parameter)
+        initial.add_parameters({name: p for name, p in self._parameters.items() if id(p) not in in_model})
         initial.add_module(self._model)  # last, so that its names hold for tensors that others share
         initial.add_batch(layout.entries(batch))
-        self._finite_buffers = {name for name, buffer in self._model.named_buffers() if is_finite(buffer)}
+        buffers = dict(self._model.named_buffers())
+        self._finite_buffers = buffers.keys() - dict(nonfinite_among(buffers.items()))
 
     def _handle(self, call: Call) -> Any:
         if self._is_inspecting:
             return call.run()
-        check_arguments(call)
         copies = {}
         if self._is_looking:
             with self._contained():
                 copies = self._tracker.before(call)
         result = call.run()
         if self._is_looking:
-            with self._contained():
+            with self._contained(), self._reads.about(call, copies, result):
                 self._tracker.after(call, copies, result)
                 if (leaf := accumulating_leaf()) is not None and self._is_trained(leaf) and not allocates(call.op.name):
                     for gradient in call.outputs(result):
@@ -189,7 +194,7 @@ class Trace(Observer):
                 self._tracker.axes.check_sequence(args[0], module.batch_first)
 
     def _check_buffers(self) -> None:
-        for name, buffer in self._model.named_buffers():
+        for name, buffer in nonfinite_among(self._model.named_buffers()):
             if name in self._finite_buffers:
                 self._report("forward", f"the buffer {name}", buffer, self._tracker.blame(buffer), name)
 
@@ -204,12 +209,11 @@ class Trace(Observer):
         if not self._is_looking:
             return
         self._check_buffers()
-        for name, parameter in self._parameters.items():
+        for name, parameter in nonfinite_among(self._parameters.items()):
             if name not in self._tracker.initial.masking_parameters:
                 self._report("forward", f"the parameter {name}", parameter, self._tracker.blame(parameter), name)
-        for name, parameter in self._parameters.items():
-            if parameter.grad is not None:
-                self._check_gradient(name, parameter.grad)
+        for name, gradient in nonfinite_among((n, p.grad) for n, p in self._parameters.items() if p.grad is not None):
+            self._check_gradient(name, gradient)
 
     def _report(
         self, phase: Phase, what: str, tensor: Tensor, source: Provenance | None, name: str | None = None
@@ -248,7 +252,7 @@ class Trace(Observer):
             phase="forward",
             tensor=producer.name,
             samples=samples,
-            hint=argument.hint(producer),
+            hint=hint_for(argument, producer),
             harm=f"the {argument.name} of {argument.op} is invalid",
             cause="model" if producer.name else cause,
             reproduced=True,
@@ -282,7 +286,7 @@ def _named_parameters(model: nn.Module, optimizers: Iterable[Optimizer]) -> dict
 def _hop(step: PathStep) -> Hop:
     site = step.site
     phase: Phase = "backward" if site.is_derivative else "forward"
-    return Hop(site.op, phase, site.module, site.line.locate() if site.line else None, step.bad, step.total)
+    return Hop(site.op, phase, site.module, site.line.locate() if site.line else None, int(step.bad), step.total)
 
 
 def _located(diagnosis: Diagnosis, site: Site | None) -> Diagnosis:

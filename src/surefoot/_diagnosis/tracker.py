@@ -22,6 +22,7 @@ from surefoot._diagnosis.provenance import (
     nonfinite_elements,
     record_op,
 )
+from surefoot._diagnosis.reads import Reads
 from surefoot._diagnosis.sample_axes import SampleAxes
 from surefoot._diagnosis.sites import Site, Sites
 from surefoot._diagnosis.taint import (
@@ -32,7 +33,6 @@ from surefoot._diagnosis.taint import (
     mark_uninitialised,
     written_elements,
 )
-from surefoot._tensors.scan import is_finite
 
 # A harmless NaN is dropped soon after it is made. One that is older than this, and is the only origin in an
 # operation, is taken to cause all that is non-finite there, which spares running a large model twice.
@@ -43,9 +43,9 @@ _SMALL_ELEMENTS = 1 << 15
 class Tracker:
     """Keeps the taint, the producers and the sample axes up to date as operations run."""
 
-    def __init__(self, model: nn.Module, axes: SampleAxes) -> None:
-        self.sites, self.axes = Sites(model), axes
-        self._taint, self.producers = TaintMap(), ProducerMap()
+    def __init__(self, model: nn.Module, axes: SampleAxes, reads: Reads) -> None:
+        self.sites, self.axes, self._reads = Sites(model), axes, reads
+        self._taint, self.producers = TaintMap(reads), ProducerMap()
         self.initial = InitialTaint(self._taint, self.producers, axes)
         #: The last non-finite value that left torch through `.item()`, since it may come back as a number.
         self._exported: tuple[str, Provenance] | None = None
@@ -86,12 +86,16 @@ class Tracker:
 
     def _read(self, tensor: Tensor, values: Tensor) -> list[TaintedElements]:
         """Return the taint of a dense tensor. `values` may be a copy from before it was overwritten."""
-        if is_finite(values):
+        if self._reads.is_finite(values):
             return []
         parts = self._taint.read(tensor)
         if len(parts) > 1:
             nonfinite = nonfinite_elements(values)
-            parts = [(source, own) for source, own in parts if own is None or (own & nonfinite).any()]
+            parts = [
+                (source, own)
+                for source, own in parts
+                if own is None or self._reads.any(own & nonfinite, ("is left", source and source.origin.kind))
+            ]
         known = []
         for source, own in parts:
             if source and source.origin.is_uninitialised and len(source.steps) <= 1:  # still in the new memory
@@ -124,14 +128,15 @@ class Tracker:
             self._taint.write(part, [(source, None)])
 
     def _taint_outputs(self, call: Call, copies: dict[int, Tensor], outputs: list[Tensor]) -> None:
-        nonfinite = [(i, part) for i, t in enumerate(outputs) for part in dense_parts(t) if not is_finite(part)]
-        if not nonfinite:
+        dense = ((index, part) for index, tensor in enumerate(outputs) for part in dense_parts(tensor))
+        if not (nonfinite := [(index, part) for index, part in dense if not self._reads.is_finite(part)]):
             return
         inputs = self._tainted_inputs(call, copies)
+        self._reads.subject = tuple(tainted.source.origin.kind for tainted in inputs)
         as_called = call.replace(lambda tensor: copies.get(id(tensor), tensor)) if copies else call
         is_tested = not inputs or (call.is_repeatable and _needs_experiment(inputs, call.inputs() + outputs))
         site = self.sites.current(call.op.name)
-        attribution = Attribution(as_called, inputs)
+        attribution = Attribution(as_called, inputs, self._reads)
         tainted = []
         for index, output in nonfinite:
             if allocates(call.op.name):
@@ -154,14 +159,16 @@ class Tracker:
         def own() -> Tensor:
             return nonfinite_elements(output) if elements is None else elements
 
-        is_counted = elements is not None or output.numel() <= _SMALL_ELEMENTS
-        step = PathStep(site, int(own().count_nonzero()), output.numel()) if is_counted else None
+        # A move to another device is no use of the values, and would hide the line that is.
+        is_counted = (elements is not None or output.numel() <= _SMALL_ELEMENTS) and not _changes_device(call, output)
+        step = PathStep(site, own().count_nonzero(), output.numel()) if is_counted else None
         if origin.rows and call.op.name == "embedding":
             rows = call.named["indices"][own().any(-1)].unique().tolist()
             samples = self.axes.samples_of(self.axes.tag(output), own())
             source = replace(source, origin=replace(origin, rows=tuple(rows)), samples=samples)
         elif source.samples and len(source.samples) > 1:
-            source = replace(source, samples=surviving_samples(self.axes, source, call, index, output, own()))
+            samples = surviving_samples(self.axes, self._reads, source, call, index, output, own())
+            source = replace(source, samples=samples)
         is_mask = origin.kind is Kind.DELIBERATE and source.misuse is None
         if is_mask and origin.site is not site and call.op.name not in KEEPS_MASK:
             source = replace(source, misuse=Origin(Kind.COMPUTED, site, record=record_op(call, output, own())))
@@ -169,7 +176,7 @@ class Tracker:
 
     def _originate(self, call: Call, as_called: Call, site: Site, output: Tensor, new: Tensor) -> list[TaintedElements]:
         """Return the taint of the non-finite values that an operation made itself."""
-        if not new.any():
+        if not self._reads.any(new, "is new"):
             return []
         numbers = [v for v in call.named.values() if isinstance(v, (float, complex)) and not cmath.isfinite(v)]
         is_literal = call.op.name == "lift_fresh"
@@ -178,9 +185,9 @@ class Tracker:
         parts: list[TaintedElements] = []
         if is_literal or any(map(cmath.isinf, numbers)):
             written, new = new & ~output.isnan(), new & output.isnan()
-            if written.any():
+            if self._reads.any(written, "is written"):
                 parts.append((Provenance(Origin(Kind.DELIBERATE, site)), written))
-        if new.any():
+        if self._reads.any(new, "is computed"):
             origin = Origin(Kind.COMPUTED, site, record=self._record(call, as_called, output, new))
             parts.append((Provenance(origin, samples=self.axes.samples_of(self.axes.tag(output), new)), new))
         return parts
@@ -205,6 +212,10 @@ class Tracker:
             producers={name: self.producers.of(v) for name, v in call.named.items() if isinstance(v, Tensor)},
             uses_only_data=uses_batch and not any(self.producers.of(tensor).uses_weights for tensor in causes),
         )
+
+
+def _changes_device(call: Call, output: Tensor) -> bool:
+    return call.op.name in ("_to_copy", "copy") and call.inputs()[0].device != output.device
 
 
 def _needs_experiment(inputs: list[TaintedInput], tensors: list[Tensor]) -> bool:

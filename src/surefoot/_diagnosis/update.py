@@ -3,14 +3,15 @@
 import copy
 import logging
 import math
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from surefoot._diagnosis.hint_rules import magnitude
 from surefoot._diagnosis.hints import dtype_limit, harm_clause, number
@@ -26,6 +27,9 @@ from surefoot._tensors.scan import all_tensors_finite, is_finite
 from surefoot._tensors.summaries import summarize
 
 logger = logging.getLogger("surefoot")
+
+# Of the parameters. Each is copied with its gradient and its state.
+_COPIED_SHARE = 1 / 16
 
 
 def _members(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Tensor]]:
@@ -65,22 +69,48 @@ def try_update(parameters: dict[str, Tensor], optimizers: Sequence[Optimizer]) -
     for optimizer in optimizers:
         gradients = [parameter.grad for _, parameter in _members(optimizer) if parameter.grad is not None]
         # Non-finite gradients that the trace did not report are another rank's, and an update needs a gradient.
-        if not gradients or not all_tensors_finite(gradients) or (clone := _updated(optimizer)) is None:
-            continue
-        for (group, parameter), (_, updated) in zip(_members(optimizer), _members(clone), strict=True):
-            after = {**_state(clone, updated), "": updated}
-            if not is_finite(parameter) and torch.equal(*(local(p).isfinite() for p in (parameter, updated))):
-                after[""] = updated.detach().nan_to_num(math.nan, neginf=0)  # a mask that stays one
-            if not all_tensors_finite(after.values()):
-                return _describe(optimizer, group, parameter, names.get(id(parameter)), after)
+        if gradients and all_tensors_finite(gradients):
+            harms = (_first_harm(part, names) for part in _parts(optimizer))
+            if harm := next(filter(None, harms), None):
+                return harm
     return None
+
+
+def _first_harm(optimizer: Optimizer, names: dict[int, str]) -> Diagnosis | None:
+    if (clone := _updated(optimizer)) is None or _is_finite(clone):
+        return None
+    for (group, parameter), (_, updated) in zip(_members(optimizer), _members(clone), strict=True):
+        after = {**_state(clone, updated), "": updated}
+        if not is_finite(parameter) and torch.equal(*(local(p).isfinite() for p in (parameter, updated))):
+            after[""] = updated.detach().nan_to_num(math.nan, neginf=0)  # a mask that stays one
+        if not all_tensors_finite(after.values()):
+            return _describe(optimizer, group, parameter, names.get(id(parameter)), after)
+    return None
+
+
+def _parts(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """Yield optimizers that share a few parameters each, if it updates each by itself, so that the copies are small."""
+    if not type(optimizer).__module__.startswith("torch.optim.") or isinstance(optimizer, LBFGS):
+        yield optimizer
+        return
+    limit = _COPIED_SHARE * sum(p.numel() for _, p in _members(optimizer) if not nn.parameter.is_lazy(p))
+    for group in optimizer.param_groups:
+        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        ends = accumulate(parameter.numel() for parameter in parameters)
+        for _, pairs in groupby(zip(ends, parameters, strict=True), lambda pair: pair[0] // max(limit, 1)):
+            part, chosen = object.__new__(type(optimizer)), [parameter for _, parameter in pairs]
+            state = defaultdict(dict, {p: optimizer.state[p] for p in chosen if p in optimizer.state})
+            vars(part).update(vars(optimizer), param_groups=[group | {"params": chosen}], state=state)
+            yield part
+
+
+def _is_finite(optimizer: Optimizer) -> bool:
+    return all_tensors_finite([*updated_parameters([optimizer]), *state_tensors(optimizer)])
 
 
 def update_stays_finite(optimizer: Optimizer) -> bool:
     """Return whether an update on copies, from the gradients as they are, leaves parameters and state finite."""
-    if (clone := _updated(optimizer)) is None:
-        return False
-    return all_tensors_finite([*updated_parameters([clone]), *state_tensors(clone)])
+    return all(clone is not None and _is_finite(clone) for clone in map(_updated, _parts(optimizer)))
 
 
 def _updated(optimizer: Optimizer) -> Optimizer | None:

@@ -17,6 +17,8 @@ from surefoot._distributed.ranks import Ranks
 
 SUPPORTED = "one device, DDP, FSDP1, FSDP2, tensor parallelism and DeepSpeed's ZeRO 1, 2 and 3"
 
+# These compile all that has been queued whenever a value is read.
+_LAZY_DEVICES = frozenset({"xla", "lazy"})
 # By the module that a class comes from, so that none of these has to be imported.
 _UNSUPPORTED = {
     "megatron": "Megatron",
@@ -30,8 +32,10 @@ _UNSUPPORTED = {
 
 
 def unsupported_set_up(parts: Iterable[object]) -> str | None:
-    """Name the kind of parallelism that one of these modules or optimizers belongs to, if it is unsupported."""
+    """Name the set-up that one of these modules, optimizers or parameters belongs to, if it is unsupported."""
     parts = list(parts)
+    if lazy := _LAZY_DEVICES.intersection(part.device.type for part in parts if isinstance(part, Tensor)):
+        return f"XLA or other lazy tensors (its parameters are on the device {min(lazy)!r})"
     if name := next(filter(None, map(unsupported_part, filter(is_engine, parts))), None):
         return name
     for kind in {base for part in parts for base in type(part).__mro__}:

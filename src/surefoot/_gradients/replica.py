@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from surefoot._compat.backward import copy_gradient_hooks, leaf_gradients
+from surefoot._compat.cuda import has_cudnn_dropout, without_cudnn
 from surefoot._compat.module_state import ModuleState, stop_power_iteration
 from surefoot._gradients.targets import Direction, Target
+from surefoot._replay.kernel_checks import arguments_checked
 from surefoot._replay.sandbox import gradients_enabled
 from surefoot._state.rng import RNGState
 from surefoot._tensors.losses import LossFunction
@@ -48,6 +50,8 @@ def replicate(problem: Problem, upcast: torch.dtype | None) -> Iterator["Replica
         # Even where only the loss is wanted: it may differentiate, and modules have other code for no_grad.
         stack.enter_context(gradients_enabled())
         stack.callback(RNGState.capture().restore)
+        if has_cudnn_dropout(problem.model):  # its masks would differ from pass to pass
+            stack.enter_context(without_cudnn())
         replica = Replica(problem, upcast)
         stack.callback(replica.rewind)
         for state in replica.states:
@@ -79,6 +83,8 @@ class Replica:
             self._adopt(name, parameter)
         copy_batch(problem.batch, self._adopt_input, "batch")
         self._owners = {_memory(t.source): t for t in self.targets if _fills_memory(t.source)}
+        # A moved parameter may give values that a kernel rejects, which only on the CPU is an exception.
+        self._checked = nullcontext if all(target.source.is_cpu for target in self.targets) else arguments_checked
 
     def loss(self) -> float:
         return self.forward().item()
@@ -145,7 +151,7 @@ class Replica:
         batch = copy_batch(self.problem.batch, lambda _, tensor: self._copy(tensor))
         self.rewind()
         torch.clear_autocast_cache()
-        with self._mode.applied(), watch():
+        with self._checked(), self._mode.applied(), watch():
             loss = self.problem.loss_fn(self.problem.model, batch)
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"loss_fn must return the loss as a tensor, but it returned {type(loss).__name__}.")

@@ -199,6 +199,12 @@ class ActionRunner:
             ranks = [self._components.ranks.rank]
             self._state.log.record(Incident(step=number, kind="warning", action="warn", message=message, ranks=ranks))
 
+    def warn_of_unguarded_run(self, reason: str) -> None:
+        """No other rank is needed."""
+        log, number = self._state.log, self._state.counts["steps"]
+        log.unguarded = message = f"From step {self._components.shown(number)} on, the run is not guarded: {reason}"
+        log.record(Incident(step=number, kind="warning", action="warn", message=message))
+
     def explain_error(
         self, step: StepState, error: Exception, recordings: Sequence[RecordedStep], *, may_go_on: bool
     ) -> None:

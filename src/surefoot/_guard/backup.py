@@ -4,6 +4,7 @@ from typing import Any
 from weakref import ref
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from surefoot._state.components import TrainingComponents
@@ -26,6 +27,8 @@ class StepBackup:
         self._scaler: dict[str, Any] | None = None
         #: The type of each gradient that has been dropped in this step, by its parameter's id.
         self._dropped: dict[int, torch.dtype] = {}
+        #: The parameters whose static gradients are hidden from the running optimizer, with those gradients.
+        self._withheld: list[tuple[Tensor, Tensor]] = []
         #: Whether the buffers were saved just before the step's first forward pass, and not some time earlier.
         self.is_exact = False
         #: The RNG state to go back to, if that is safe.
@@ -70,20 +73,34 @@ class StepBackup:
             if (optimizer := reference()) is not None:
                 update.restore(optimizer)
         components.buffers.restore(nonfinite_only=not self.is_exact)
-        self.drop_gradients()
+        self._drop_gradients()
         components.parallel.forget_first_step()
 
-    def drop_gradients(self) -> None:
+    def _drop_gradients(self) -> None:
         components = self._components
         for parameter in () if components.parallel.sharding.hides_gradients else components.parameters():
             if parameter.grad is not None and parameter.grad.layout is torch.strided:
                 self._dropped[id(parameter)] = parameter.grad.dtype
         components.drop_gradients()
 
+    def withhold_gradients(self) -> None:
+        """Leave the optimizer nothing to apply, until `return_gradients`."""
+        self._drop_gradients()
+        for parameter in () if self._components.zero else self._components.parameters():
+            if parameter.grad is not None:
+                self._withheld.append((parameter, parameter.grad))
+                parameter.grad = None
+
+    def return_gradients(self) -> None:
+        while self._withheld:
+            parameter, gradient = self._withheld.pop()
+            parameter.grad = gradient
+
     def leave_zero_gradients(self) -> None:
         """A loop may read its gradients after the update, as to log them, and would fail on None."""
+        self.return_gradients()
         for parameter in self._components.parameters():
-            if dtype := self._dropped.get(id(parameter)):
+            if parameter.grad is None and (dtype := self._dropped.get(id(parameter))):
                 parameter.grad = torch.zeros_like(parameter, dtype=dtype)
 
     def restore_scaler(self) -> None:

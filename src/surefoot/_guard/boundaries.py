@@ -6,6 +6,7 @@ from weakref import ref
 
 from torch.optim import Optimizer
 
+from surefoot._compat.cuda import is_capturing
 from surefoot._guard.phases import MAX_MICRO_BATCHES, Phases
 from surefoot._recording import recorder
 from surefoot._state.batch import KeptBatch
@@ -85,9 +86,11 @@ class AroundBatches:
         step = self._phases.step
         return self if step.delimited and step.phase is not IDLE else self._otherwise
 
-    def started(self, batch: Any, loss_fn: LossFunction | None = None) -> KeptBatch:
+    def started(self, batch: Any, loss_fn: LossFunction | None = None) -> KeptBatch | None:
         """`loss_fn(model, batch)`, if given, computes the batch's loss again in a replay."""
         phases = self._phases
+        if phases.state.log.unguarded or is_capturing():
+            return None
         if self.is_closed:
             raise RuntimeError("this guard is closed, or a newer one has taken over its optimizer")
         with recorder.paused():

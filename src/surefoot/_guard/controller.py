@@ -132,6 +132,13 @@ class StepController:
         self.load_state_dict(state)
         return self.state.counts["steps"]
 
+    def give_up(self, reason: str) -> None:
+        """Say that the run can no longer be guarded, and forget its step without touching the device."""
+        if not self.state.log.unguarded:
+            self.phases.step = StepState(self.state.counts["steps"], IDLE)
+            self.warnings.never_stepped.clear()
+            self.actions.warn_of_unguarded_run(reason)
+
     def close(self) -> None:
         if not self.closed:
             self.batches.close()

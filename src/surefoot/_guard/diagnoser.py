@@ -4,8 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from torch import OutOfMemoryError
 from torch.optim import Optimizer
 
 from surefoot._compat.graph import TRACING
@@ -123,10 +125,15 @@ class Diagnoser:
         peaks = ranks.gather((max(totals), growth.index(max(growth))))
         rank = max(peaks, key=peaks.__getitem__)
         finding = replace(finding, ranks=(rank,), micro_batch=peaks[rank][1])
+        ways = micro_batch_of(step, finding).replays
+        ask = partial(self._replayer.together, steps=lambda: dict(enumerate(ways())), update_lands=update_lands)
+        if self._components.reads_shards and ranks.size > 1:
+            if None in (norms := ask(_own_grad_norm)).values():
+                return replace(finding, ranks=tuple(peaks), diagnosis=unknown)
+            finding = replace(finding, ranks=(rank := max(norms, key=lambda rank: norms[rank] or 0.0),))
 
         def question(replays: Replays) -> Diagnosis | None:
-            label = next((label for label in replays.steps if not replays.obstacle(label)), None)
-            if rank != ranks.rank or label is None or not replays.can_vary_inputs:
+            if rank != ranks.rank or (label := _first_allowed(replays)) is None or not replays.can_vary_inputs:
                 return None
             threshold = math.sqrt(replays.run(label, backward=True).grad_norm * usual_norm)
 
@@ -139,9 +146,7 @@ class Diagnoser:
                 return self._with_rows(found, recorded, lands=update_lands)
             return None
 
-        ways = micro_batch_of(step, finding).replays
-        answers = self._replayer.together(question, lambda: dict(enumerate(ways())), update_lands=update_lands)
-        return replace(finding, diagnosis=answers[rank] or unknown)
+        return replace(finding, diagnosis=ask(question)[rank] or unknown)
 
     def explain_error(
         self, steps: Sequence[RecordedStep], *, update_lands: bool
@@ -222,10 +227,18 @@ class Diagnoser:
         return self._components.ranks.gather(rows)[finding.ranks[0]]
 
 
+def _first_allowed(replays: Replays) -> Hashable | None:
+    return next((label for label in replays.steps if not replays.obstacle(label)), None)
+
+
+def _own_grad_norm(replays: Replays) -> float | None:
+    return None if (label := _first_allowed(replays)) is None else replays.run(label, backward=True).grad_norm
+
+
 def _passes(replays: Replays, label: Hashable) -> bool | None:
     try:
         return replays.run(label, backward=True).is_finite
-    except (ReplayRefused, OutOfStep):
+    except (ReplayRefused, OutOfStep, OutOfMemoryError):
         return None
     except failures():  # a function has rejected a bad value
         return False

@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.backward_end import in_backward_pass
 from surefoot._compat.compiler import around_eagerly, eagerly
+from surefoot._compat.cuda import is_capturing
 from surefoot._guard.controller import StepController
 from surefoot._patching import Installer, PatchGroup, around, own_calls, wrap
 from surefoot._recording import recorder
@@ -66,7 +67,7 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
     if not ((thread := local.thread) and thread.pauses):  # `Tensor.backward` has paused it
         with recorder.paused():
             return _backward(backward, tensors, grad_tensors, *args, **kwargs)
-    if thread.runs_other_model:
+    if thread.runs_other_model or is_capturing():
         _thread.scaled = ()
         backward(tensors, grad_tensors, *args, **kwargs)
         return thread.backward_ended(is_ours=False)
@@ -139,7 +140,7 @@ def _scale(scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
 
 def note_scaled_loss(scale: Callable[[Any], Any], outputs: Any) -> Any:
     """Return `scale(outputs)`, and remember the loss behind it for the next backward pass."""
-    if own_calls.depth:
+    if own_calls.depth or is_capturing():
         return scale(outputs)
     with own_calls:  # a subclass may call its parent
         result = scale(outputs)
@@ -159,7 +160,7 @@ def _scaler_update(update: Callable[..., None], scaler: GradScaler, *args: Any, 
         update(scaler, *args, **kwargs)
         for listener in PATCHES.listeners():
             phases = listener.controller.phases
-            if phases.components.scaler is scaler and phases.step.phase is REJECTED:
+            if phases.components.scaler is scaler and phases.step.phase is REJECTED and not is_capturing():
                 phases.backup.restore_scaler()
 
 

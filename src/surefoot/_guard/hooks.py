@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from surefoot._compat.attributes import run_last
 from surefoot._compat.compiler import eagerly
+from surefoot._compat.cuda import is_capturing
 from surefoot._compat.deepspeed import ZeRO
 from surefoot._guard import global_hooks
 from surefoot._guard.controller import StepController, Update
@@ -27,6 +28,10 @@ from surefoot._state.optimizer import gradients_of, inner_optimizers, parameters
 from surefoot._stats.pre_clip import Clipped
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+CAPTURED = (
+    "optimizer.step() is captured in a CUDA graph, which no hook can see or withhold. "
+    "To guard it, capture only the forward and backward passes."
+)
 
 
 class _Rejected(BaseException):
@@ -163,6 +168,8 @@ class Hooks:
             return args, kwargs
         is_sam = gradients_of(parameters_of(optimizer)) and inner_optimizers(optimizer)
         self._begin(optimizer, has_closure=True, moves_weights_first=isinstance(optimizer, LBFGS) or bool(is_sam))
+        if ref(optimizer) not in self._running:  # the guard has given up
+            return args, kwargs
         last_good: list[Any] = []
 
         def checked_closure(*args: Any, **kwargs: Any) -> Any:
@@ -182,6 +189,10 @@ class Hooks:
 
     def _begin(self, optimizer: Optimizer, **how: bool) -> bool:
         """Run the controller's update as far as the optimizer's own part, and return whether that may run."""
+        if is_capturing():
+            self.controller.give_up(CAPTURED)
+            self.close()
+            return True
         if (key := ref(optimizer)) in self._running:  # one that raised where no wrapper saw it
             self._abort(key)
         self._updates[key] += 1
@@ -235,7 +246,7 @@ class Hooks:
                 if _needs_wrapping(outer):  # Accelerate puts back the `step` that it first saw
                     stack.callback(self._wrap_step(optimizer))
                 result = step()
-        if self._updates[ref(outer)] == updates:
+        if self._updates[ref(outer)] == updates and not controller.closed:
             self._begin(outer, overflow=True)
             self._end(outer)
         return result

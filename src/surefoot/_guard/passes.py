@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot._compat.cuda import is_capturing
 from surefoot._guard.boundaries import AroundBatches
 from surefoot._guard.phases import Phases
 from surefoot._patching import own_calls
@@ -53,6 +54,8 @@ class Passes:
             self._phases.actions.check_evaluation(module, args, kwargs, output)
 
     def observed(self, name: str, value: Any) -> None:
+        if is_capturing():
+            return
         with recorder.paused():
             scalar, phases = as_scalar(name, value), self._phases
             # What comes after a skipped update belongs to the skipped step.

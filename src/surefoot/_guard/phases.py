@@ -52,6 +52,7 @@ class Phases:
 
     def __init__(self, components: TrainingComponents, options: Options) -> None:
         self.components, self.options = components, options
+        components.replays_steps = options.record and options.replays > 0
         self.state = GuardState(components, options)
         self.checks = self.state.checks
         self.actions = ActionRunner(components, options, self.state)
@@ -116,6 +117,8 @@ class Phases:
     def check_update(self, optimizer: Optimizer, *, overflow: bool = False) -> bool:
         """Return whether the update may go ahead. This is the step's one sync and one collective."""
         step, key = self.step, ref(optimizer)
+        if step.gradients is None and step.phase is ACCUMULATING and self.components.gradients():
+            self.components.has_static_gradients = True
         if self.components.ranks.size > 1 and self.lone.is_alone(step, updates=True):
             return self._check_alone(optimizer, overflow=overflow)
         history = self.checks.history_of(optimizer)
@@ -133,7 +136,7 @@ class Phases:
             for found in self.checks.before_update(step, history) if is_first_call else ():
                 self._respond(found)
         if step.phase is REJECTED:
-            self.backup.drop_gradients()
+            self.backup.withhold_gradients()
         elif step.phase is UPDATING and step.delimited and self._interleaves is not False:
             self.backup.save_update(optimizer)
         elif step.phase is UPDATING and stats.risk is Risk.HIGH:
@@ -163,7 +166,7 @@ class Phases:
                     self._interleaves = False
                 if self.warnings.without_loss is not None:
                     self.warnings.note_update(step)
-                history.contained(history.note_update, step, optimizer)
+                history.contained(history.note_update, step, self.state.lr_backoff.applied)
         if not self.state.log.has_updated:
             self.state.log.note_update(landed=key in step.updated and not step.rejection)
         if step.rejection:
@@ -172,6 +175,7 @@ class Phases:
 
     def abandon_update(self) -> None:
         """The update has raised. It is over and is not counted, in case the loop catches the error and goes on."""
+        self.backup.return_gradients()
         self.interrupted()
         if self.step.phase is UPDATING:
             self.step.enter(APPLIED)
@@ -266,7 +270,8 @@ class Phases:
         return stats, finding if finding and finding.kind == "warning" else None
 
     def _measure(self, optimizer: Optimizer | None, overflow: bool) -> dict[str, Any]:
-        self.pre_clip.catch_up()
+        if self.pre_clip.waiting:
+            self.pre_clip.catch_up()
         self.step.micro_batches[-1].flags += recorder.take_flags()
         return self._finite.measure(self.step, optimizer, overflow)
 
@@ -296,6 +301,7 @@ class Phases:
             found = self.checks.run(When.NOT_FINITE, step, self.checks.history_of(optimizer))
             if fault := next((finding for finding in found if finding.kind == "fault"), None):
                 self.backup.restore_model()
+                self.backup.withhold_gradients()
             self.lone.report(step, fault)
         self.step = StepState(step.number, IDLE, rejection=fault)
         self.forget_withheld_error()

@@ -19,6 +19,7 @@ from torch.nn.utils.rnn import PackedSequence
 from surefoot._errors import IncidentError
 from surefoot._incidents.folders import flush
 from surefoot._state.modules import is_ordinary
+from surefoot._tensors.transfers import to_host
 from surefoot._tensors.trees import children, join, map_tensors, parse_batch
 
 _HEADER_BYTES_PER_TENSOR = 128
@@ -69,8 +70,8 @@ class Archive:
     def _packed(self) -> dict[str, torch.Tensor]:
         """Return the tensors as safetensors takes them: real, contiguous and each in its own memory."""
         packed, storages = {}, set()
-        for key, tensor in self._tensors.items():
-            data = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+        for key, tensor in zip(self._tensors, to_host([t.detach() for t in self._tensors.values()]), strict=True):
+            data = tensor.resolve_conj().resolve_neg().contiguous()
             if data.untyped_storage().data_ptr() in storages:
                 data = data.clone()
             storages.add(data.untyped_storage().data_ptr())

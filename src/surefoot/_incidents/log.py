@@ -86,6 +86,8 @@ class IncidentLog:
         self.is_lost = False
         #: Is called when one of those two changes.
         self.on_change: Callable[[IncidentLog], None] = ignore
+        #: Says why the guard has had to leave the run alone.
+        self.unguarded: str | None = None
 
     def note_update(self, *, landed: bool) -> None:
         if not self.has_updated and landed is not self.has_updated:

@@ -36,6 +36,9 @@ PATCHES = {
         "torch.distributions:Distribution.__init__": "distribution",
         "torch.distributions:Distribution._validate_sample": "sample",
     },
+    "replay": {
+        "torch:cuda.CUDAGraph.replay": "launch_graph",
+    },
     "rows": {
         f"{_LOADER}:_BaseDataLoaderIter._next_index": "next_index",
         f"{_LOADER}:_SingleProcessDataLoaderIter._next_data": "next_in_process",

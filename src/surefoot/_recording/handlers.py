@@ -11,13 +11,13 @@ from surefoot._recording.frames import is_users
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_CATCH_ALL = {"Exception", "BaseException"}
+_CATCH_ALL = {"Exception", "BaseException", "RuntimeError"}
 
 
 def is_handled(error: Exception) -> bool:
     """Return whether an `except` clause or a `suppress` would take the error, and not raise or exit.
 
-    One that takes every error counts only inside the loop. Around it, it merely notes that the run was lost.
+    One that would also take `TrainingDiverged` counts only inside the loop. Around it, it notes that the run was lost.
     """
     names = {kind.__name__ for kind in type(error).__mro__}
     for frame, line in traceback.walk_stack(sys._getframe()):

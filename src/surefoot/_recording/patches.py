@@ -14,7 +14,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from surefoot._compat import compiler, interception
-from surefoot._patching import Installer, PatchGroup, ignore
+from surefoot._compat.backward_end import is_recomputing
+from surefoot._compat.cuda import is_capturing
+from surefoot._patching import Installer, PatchGroup, ignore, own_calls
 from surefoot._recording import checks
 from surefoot._recording.calls import Kind
 from surefoot._recording.tape import Outermost
@@ -106,10 +108,11 @@ def _swap(original: Function) -> Function:
 
 def _checked(check: Function, original: Function) -> Function:
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (thread := local.thread) is None or thread.compiled_frame:
+        if is_dynamo_compiling() or ((thread := local.thread) is not None and thread.compiled_frame):
             return original(*args, **kwargs)
-        if not thread.is_watching():
-            return original(*args, **kwargs)
+        if thread is None or not thread.is_watching():
+            is_screened = is_recomputing() and not (own_calls.depth or is_capturing())
+            return check(None, original, *args, **kwargs) if is_screened else original(*args, **kwargs)
         if thread.outermost:
             return check(thread, original, *args, **kwargs)
         call = Outermost(original, Kind.COMPUTE, args, kwargs, is_random=check is checks.multinomial)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._compat.compiler import uncompiled
+from surefoot._compat.cuda import has_cudnn_dropout
 from surefoot._compat.interception import version
 from surefoot._recording.arguments import arrays_in, replace_arrays
 from surefoot._recording.attributes import changed_attributes
@@ -157,17 +158,28 @@ class Recording(RecordedStep):
             yield "under autocast, a tensor left a module through a hook or an attribute"
         if any(uncompiled(module) is not module for module in self.modules):
             yield COMPILED
+        if any(map(has_cudnn_dropout, self.modules)):
+            yield "cuDNN draws new masks for an RNN's dropout"
         for module in self.modules:
             yield from (f"{name} carries a tensor from one call to the next" for name in changed_attributes(module))
 
     @property
     def nbytes(self) -> int:
         """Roughly the memory that the recording keeps alive."""
+        return sum(map(size_of, self._kept()))
+
+    @property
+    def is_on_device(self) -> bool:
+        """Whether most of that memory is an accelerator's."""
+        sizes = [size_of(kept) * (-1 if getattr(kept, "is_cpu", True) else 1) for kept in self._kept()]
+        return sum(sizes) > 0
+
+    def _kept(self) -> list[Any]:
         values = {value for call in ancestors(self._roots) for value in call.reads}
         values.update(arrays_in(self._batch.values) if self._batch else ())
         # A data set that is only selected from would be alive anyway.
         wholes = {value.call.reads[0] for value in values if value.kept is not None and value.call and value.call.reads}
-        return sum(size_of(v.kept) for v in values if v.kept is not None and (v.is_copy or v not in wholes))
+        return [v.kept for v in values if v.kept is not None and (v.is_copy or v not in wholes)]
 
 
 def _empty(reference: "weakref.ref[Recording]", _: object) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surefoot._compat import compiler, graph, interception
+from surefoot._compat.cuda import is_capturing
 from surefoot._failures import failures
 from surefoot._patching import own_calls
 from surefoot._recording.calls import Kind, classify
@@ -253,7 +254,7 @@ class RecordingThread(TorchFunctionMode):
         """Note that a compiled function's wrapper is turning dynamo on."""
         if (found := compiler.compiled_call(frame)) is None:
             return
-        if self.outermost is None and not self._is_handling:
+        if self.outermost is None and not (self._is_handling or is_capturing()):
             function, args, kwargs = found
             self._begin(Outermost(function, Kind.OPAQUE, args, kwargs, is_compiled=True))
         self.compiled_frame = frame

@@ -63,6 +63,8 @@ class LRBackoff:
         #: Updates since the last rollback, while warming up.
         self._warming: int | None = None
         self._scheduled: list[tuple[dict[str, Any], Any]] = []
+        #: The factor of the latest update.
+        self.applied = 1.0
 
     @property
     def factor(self) -> float:
@@ -77,11 +79,14 @@ class LRBackoff:
         return limits.scale
 
     def apply(self, optimizer: Optimizer) -> None:
-        if not self._scheduled and (factor := self.factor) != 1:
+        if self._scheduled:
+            return
+        self.applied = self.factor
+        if self.applied != 1:
             groups = {id(group): group for member in with_inner(optimizer) for group in member.param_groups}
             self._scheduled = [(group, group["lr"]) for group in groups.values() if group.get("lr") is not None]
             for group, lr in self._scheduled:
-                group["lr"] = lr * factor
+                group["lr"] = lr * self.applied
 
     def release(self) -> None:
         while self._scheduled:

@@ -89,7 +89,7 @@ class Recovery:
     def _take_snapshot(self, step: int, guard_state: Callable[[], dict[str, Any]]) -> None:
         budget = self._options.max_snapshot_bytes
         for snapshot in self._state.read():
-            if (size := max(self._gather(self._state.bytes_of(snapshot)))) <= budget:
+            if (size := self._bytes_of(snapshot)) <= budget:
                 break
         else:
             logger.warning("No snapshot was taken at step %d: %s", step, self._over_budget(size))
@@ -108,8 +108,11 @@ class Recovery:
     def _check_budget(self) -> None:
         """Refuse a budget with no room for one snapshot: at once, and again when the optimizer's state exists."""
         self._budget_is_checked = self._state.has_optimizer_state()
-        if (size := max(self._gather(self._state.least_bytes()))) > self._options.max_snapshot_bytes:
+        if (size := self._bytes_of(None)) > self._options.max_snapshot_bytes:
             raise ValueError(self._over_budget(size))
+
+    def _bytes_of(self, snapshot: Snapshot | None) -> int:
+        return max(self._gather(self._store.bytes_of(self._state.with_state_to_come(snapshot))))
 
     def _over_budget(self, size: int) -> str:
         return (

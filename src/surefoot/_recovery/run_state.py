@@ -23,7 +23,7 @@ from surefoot._state.copies import copied_bytes, restored, tensors_of
 from surefoot._state.modules import parameters_in
 from surefoot._state.rng import RNGState
 from surefoot._tensors.layouts import local, plain_parts
-from surefoot._tensors.scan import all_tensors_finite, has_nan
+from surefoot._tensors.scan import all_tensors_finite, has_nan, nonfinite_among
 
 #: The tree. docs/formats.md lists its keys.
 Snapshot = dict[str, Any]
@@ -83,13 +83,9 @@ class RunState:
         whole = smaller | {"parameters": smaller["parameters"] | frozen, "averages": self.averages.states()}
         return whole, smaller
 
-    def least_bytes(self) -> int:
-        """Return the size of the smallest snapshot on this rank."""
-        return self.bytes_of(self._required())
-
-    def bytes_of(self, snapshot: Snapshot) -> int:
-        """Return a snapshot's size on this rank, with the optimizer state that does not exist yet."""
-        return copied_bytes([snapshot, *map(optimizers.state_to_come, self._components.optimizers)])
+    def with_state_to_come(self, snapshot: Snapshot | None = None) -> list[Any]:
+        """Return a snapshot, by default the smallest, and stand-ins for optimizer state that does not exist yet."""
+        return [snapshot or self._required(), *map(optimizers.state_to_come, self._components.optimizers)]
 
     def _required(self) -> Snapshot:
         components, parameters = self._components, self._parameters()
@@ -124,7 +120,8 @@ class RunState:
     # Checking.
 
     def _note_new_buffers(self) -> None:
-        self._began_with_nan |= {n: has_nan(b) for n, b in self._buffers().items() if n not in self._began_with_nan}
+        new = {name: buffer for name, buffer in self._buffers().items() if name not in self._began_with_nan}
+        self._began_with_nan |= dict.fromkeys(new, False) | {n: has_nan(b) for n, b in nonfinite_among(new.items())}
 
     def is_finite(self, snapshot: Snapshot) -> bool:
         """Return whether a snapshot is free of damage, which can be older than the step that found it."""

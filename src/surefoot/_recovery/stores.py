@@ -5,25 +5,26 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from surefoot._compat.dispatch import is_dense
 from surefoot._options import Folder
 from surefoot._recovery import shard_files
+from surefoot._recovery.pinned import needs_pinning, pinned_bytes, pinned_like
 from surefoot._recovery.run_state import Snapshot, from_version_1
 from surefoot._state.components import TrainingComponents
-from surefoot._state.copies import copy_tree_with, tensors_of
-from surefoot._tensors.layouts import local, plain_parts
+from surefoot._state.copies import copied_bytes, copied_tensors, copy_tree_with
+from surefoot._tensors.layouts import local
 from surefoot._tensors.trees import map_leaves
 
 logger = logging.getLogger("surefoot")
 
 _VERSION = 2
-_PINNING_DEVICES = ("cuda", "xpu")
 
 
 class InMemorySnapshotStore:
@@ -40,26 +41,33 @@ class InMemorySnapshotStore:
     def steps(self) -> list[int]:
         return sorted(self._states)
 
+    def bytes_of(self, tree: Any) -> int:
+        """Return the memory that a copy of a tree would take."""
+        tensors = copied_tensors(tree)
+        return pinned_bytes([*filter(needs_pinning, tensors)]) + copied_bytes([*filterfalse(needs_pinning, tensors)])
+
     def put(self, step: int, state: Snapshot, evict: list[int]) -> None:
-        free = self._take_memory(evict, wanted=set(map(_form, _strided_parts(state))))
+        tensors = copied_tensors(state)
+        free = self._take_memory(evict, wanted=set(map(_form, filterfalse(needs_pinning, tensors))))
 
         def copy_to_cpu(tensor: torch.Tensor) -> torch.Tensor:
+            if needs_pinning(tensor):
+                self._copying.add(tensor.device)
+                return next(pinned).copy_(tensor, non_blocking=True)
             if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
                 return tensor.to("cpu", copy=True)
-            queued = tensor.device.type in _PINNING_DEVICES
-            if queued:
-                self._copying.add(tensor.device)
             spare = free[_form(tensor)]
-            return (spare.pop() if spare else _allocate(tensor, pinned=queued)).copy_(tensor, non_blocking=queued)
+            return (spare.pop() if spare else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")).copy_(tensor)
 
         with torch.inference_mode(False):
+            pinned = iter(pinned_like([*filter(needs_pinning, tensors)]))
             self._states[step] = copy_tree_with(copy_to_cpu, state)
 
     def _take_memory(self, evict: list[int], wanted: set[object]) -> dict[object, list[torch.Tensor]]:
         """Evict before anything is allocated, so that the budget holds at every moment."""
         free = defaultdict(list)
-        for part in _strided_parts([self._states[step] for step in evict]):
-            if _form(part) in wanted:
+        for part in copied_tensors([self._states[step] for step in evict]):
+            if is_dense(part) and _form(part) in wanted and part.nbytes == part.untyped_storage().nbytes():
                 free[_form(part)].append(part)
         self.drop(evict)
         return free
@@ -74,18 +82,8 @@ class InMemorySnapshotStore:
             self._states.pop(step, None)
 
 
-def _strided_parts(tree: Any) -> list[torch.Tensor]:
-    return [part for tensor in tensors_of(tree) for part in plain_parts(tensor) if part.layout is torch.strided]
-
-
 def _form(tensor: torch.Tensor) -> object:
     return tensor.shape, tensor.dtype
-
-
-def _allocate(like: torch.Tensor, *, pinned: bool) -> torch.Tensor:
-    with suppress(RuntimeError):  # the system limits how much memory can be pinned
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=pinned)
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu")
 
 
 class DiskSnapshotStore:
@@ -95,6 +93,8 @@ class DiskSnapshotStore:
         self.directory = Path(directory).absolute()
         self._components, self._ranks = components, components.ranks
         self._suffix = f"-rank{self._ranks.rank}-of{self._ranks.size}.pt"
+
+    bytes_of = staticmethod(copied_bytes)
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(rf"step-(\d+){self._suffix}", path.name) for path in self.directory.glob("step-*"))

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
+from torch import OutOfMemoryError
+
 from surefoot._distributed.parallel import ParallelModel
 from surefoot._failures import failures
 from surefoot._patching import own_calls
@@ -69,7 +71,7 @@ class Replayer:
         """Return `work(*args)`, or None if it fails, which is logged and never reaches the run."""
         try:
             return work(*args)
-        except (ReplayRefused, OutOfStep) as interruption:
+        except (ReplayRefused, OutOfStep, OutOfMemoryError) as interruption:
             logger.debug("A replay was cut short: %r", interruption)
         except failures():
             message = "The step could not be diagnosed. It is still handled as the options say."

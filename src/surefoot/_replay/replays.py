@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from surefoot._compat.dispatch import Call
@@ -32,6 +33,28 @@ class Settings:
     run: ParallelModel
     seconds: float
     is_running: bool = False
+
+
+class _NeedsGraph(Exception):
+    """A replay has kept no activations, and its loss turns out to be computed from a gradient."""
+
+
+class _GradientNorms:
+    """The squared norms of a replay's gradients, which can be freed as they come. The run's own may still be alive."""
+
+    def __init__(self) -> None:
+        self._freed: dict[int, list[DeferredScalar]] = {}
+
+    def free(self, leaf: Tensor) -> None:
+        self._freed.setdefault(id(leaf), []).append(square_sum(optimizer.gradients_of([leaf])))
+        leaf.grad = None
+
+    def has(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._freed or leaf.grad is not None
+
+    def total(self, leaves: list[Tensor]) -> DeferredScalar:
+        freed = (square for leaf in leaves for square in self._freed.get(id(leaf), ()))
+        return add([*freed, square_sum(optimizer.gradients_of(leaves))])
 
 
 class Replays:
@@ -60,6 +83,7 @@ class Replays:
         self._deadline = time.monotonic() + self._seconds
         #: What has cut the running replay short. The user's code may have caught it.
         self._interruption: Exception | None = None
+        self._needs_graph = False
 
     def __enter__(self) -> "Replays":
         return self
@@ -76,11 +100,16 @@ class Replays:
         try:
             if obstacle := self.obstacle(label):
                 raise ReplayRefused(obstacle)
-            self._take_part_until(trial)
-            return self._replay(trial, observer or Observer(), gradients_of)
+            with suppress(_NeedsGraph):
+                self._take_part_until(trial)
+                return self._replay(trial, observer, gradients_of)
+            return self.run(label, observer=observer, gradients_of=gradients_of, **changes)
         except ReplayRefused as refusal:
             self.refusal = str(refusal)
             self.met_a_collective |= isinstance(refusal, WouldCommunicate)
+            raise
+        except torch.OutOfMemoryError:
+            self.refusal = "the device has too little free memory"
             raise
 
     def _take_part_until(self, wanted: Trial | None) -> None:
@@ -92,12 +121,12 @@ class Replays:
             if trial is None:
                 raise self._out_of_time()
             with ignoring_failures():
-                self._replay(trial, Observer(), ())
+                self._replay(trial, None, ())
 
     def _out_of_time(self) -> ReplayRefused:
         return ReplayRefused(f"the time limit of {self._seconds:.3g} seconds was reached")
 
-    def _replay(self, trial: Trial, observer: Observer, gradients_of: Sequence[Tensor]) -> Outcome:
+    def _replay(self, trial: Trial, observer: Observer | None, gradients_of: Sequence[Tensor]) -> Outcome:
         step, self._interruption = self.steps[trial.label], None
         self.count += 1
         try:
@@ -105,12 +134,12 @@ class Replays:
             with self._run.parallel.isolated(), sandboxed(self.model, step, self._before_operation) as sandbox:
                 sandbox.set_gradients_aside(gradients_of)
                 sandbox.substitute(trial.weights(self._context) if trial.weights else ())
-                loss, own = self._passes(trial, step, sandbox, observer)
-                observer.conclude()
-                each = [square_sum([] if p.grad is None else [p.grad]) for p in gradients_of]
-                loss, own, *squares = read([loss, own, *each])
+                loss, own = self._passes(trial, step, sandbox, observer, gradients := _GradientNorms())
+                if observer:
+                    observer.conclude()
+                loss, own, *squares = read([loss, own, *(gradients.total([p]) for p in gradients_of)])
                 norms = [math.sqrt(square) / trial.loss_scale for square in (own, *squares)]
-                known = (None if p.grad is None else norm for p, norm in zip(gradients_of, norms[1:], strict=True))
+                known = (norm if gradients.has(p) else None for p, norm in zip(gradients_of, norms[1:], strict=True))
                 outcome = Outcome(loss, norms[0], tuple(known), sandbox.uses_rng)
         except failures():
             if self._interruption is None:
@@ -124,17 +153,19 @@ class Replays:
         return outcome
 
     def _passes(
-        self, trial: Trial, step: RecordedStep, sandbox: Sandbox, observer: Observer
+        self, trial: Trial, step: RecordedStep, sandbox: Sandbox, observer: Observer | None, gradients: _GradientNorms
     ) -> tuple[DeferredScalar, DeferredScalar]:
         """Return the loss, and the square of this rank's own gradient norm."""
         inputs, sharding = (trial.inputs or copy_batch)(step.inputs), self._run.parallel.sharding
         squares: list[DeferredScalar] = []
+        on_gradient = None if observer or sharding.gathers or sharding.is_flat else gradients.free
+        observer = observer or Observer()
         with observer.watching(inputs):
             try:
-                with in_float32() if trial.float32 else nullcontext():
+                with in_float32() if trial.float32 else nullcontext(), self._activations_for(trial):
                     loss = checked_loss(step.loss_fn(self._run.given_model, inputs))
             except failures() as error:
-                if self._interruption or not observer.observe_error(error):
+                if self._interruption or isinstance(error, torch.OutOfMemoryError) or not observer.observe_error(error):
                     raise
                 return math.nan, 0.0
             is_wanted = observer.observe_loss(loss)
@@ -144,14 +175,33 @@ class Replays:
                     nullcontext() if sharding.is_flat else sharding.tapped(lambda own: squares.append(square_sum(own)))
                 )
                 with tap:
-                    leaves = sandbox.backward(loss if trial.loss_scale == 1 else loss * trial.loss_scale)
-                own = sharding.unreduced() if squares else optimizer.gradients_of(self._run.trained(leaves))
-                squares.append(square_sum(own))
+                    leaves = sandbox.backward(loss if trial.loss_scale == 1 else loss * trial.loss_scale, on_gradient)
+                squares.append(
+                    square_sum(sharding.unreduced()) if squares else gradients.total(self._run.trained(leaves))
+                )
             elif trial.backward and loss.requires_grad and self._lockstep:
                 with ignoring_failures():  # only the other ranks need it
                     sandbox.backward(loss * trial.loss_scale)
                 self._interruption = None
         return deferred(local(loss).detach()), add(squares)
+
+    @contextmanager
+    def _activations_for(self, trial: Trial) -> Iterator[None]:
+        """Save none without a backward pass. `no_grad` would do that too, but modules have other code for it."""
+        if trial.backward or self._needs_graph or self._run.parallel.sharded:
+            yield
+            return
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, self._ask_for_graph):
+                yield
+        except RuntimeError as error:
+            if "saved tensor hooks" in str(error):  # torch.func refuses them
+                self._ask_for_graph(None)
+            raise
+
+    def _ask_for_graph(self, _: object) -> NoReturn:
+        self._needs_graph, self._interruption = True, _NeedsGraph()
+        raise self._interruption
 
     def _before_operation(self, call: Call) -> None:
         try:

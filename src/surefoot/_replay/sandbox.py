@@ -19,9 +19,12 @@ from surefoot._compat.graph import TRACING, gradient_set_aside, leaves_of
 from surefoot._compat.hooks import hooks_on
 from surefoot._compat.subclasses import local
 from surefoot._patching import own_calls
+from surefoot._replay.cuda_graphs import graphs_refused
 from surefoot._replay.draws import drawing_from, with_own_generator
+from surefoot._replay.kernel_checks import check_arguments
 from surefoot._replay.objects import iterators_kept, objects_kept
 from surefoot._replay.recorded_step import RecordedStep
+from surefoot._replay.substitutes import Substitutes, on_storage
 from surefoot._state.modules import parameters_in
 
 
@@ -35,36 +38,44 @@ class Sandbox:
         self._undo, self._before = undo, before
         self._parameters = WeakSet(_storages(parameters))
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._substitutes = Substitutes()
         #: The storages that the step made itself, and those that have been saved.
         self._free_to_write: WeakSet[torch.UntypedStorage] = WeakSet()
         self._saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
         undo.callback(self._restore)
-        self._set_aside: set[int] = set()
+        self._set_aside: dict[int, Tensor] = {}
         self.uses_rng = False
 
-    def substitute(self, weights: Iterable[tuple[Tensor, Tensor]]) -> None:
+    def substitute(self, weights: Iterable[tuple[Tensor, Callable[[], Tensor]]]) -> None:
         """Have the step read other values for this rank's part of these parameters."""
-        for parameter, values in weights:
+        for parameter, compute in weights:
             if not is_dense(part := local(parameter)):
                 raise TypeError(f"a {type(parameter).__name__} cannot be given other values")
             self._parameters.add(part.untyped_storage())
-            part.data.copy_(values)
+            self._substitutes.add(part, compute)
 
-    def backward(self, loss: Tensor) -> list[Tensor]:
-        """Run the backward pass without touching any `.grad`, and return the leaves that it reached."""
+    def backward(self, loss: Tensor, on_gradient: Callable[[Tensor], None] | None = None) -> list[Tensor]:
+        """Run the backward pass without touching any `.grad`, and return the leaves that it reached.
+
+        `on_gradient` is called with each leaf as soon as that has its gradient.
+        """
         self.set_gradients_aside(leaves := leaves_of(loss))
-        loss.backward()
+        with ExitStack() as hooks:
+            for leaf in self._set_aside.values() if on_gradient else ():
+                if leaf.requires_grad:
+                    hooks.enter_context(leaf.register_post_accumulate_grad_hook(on_gradient))
+            loss.backward()
         return leaves
 
     def set_gradients_aside(self, leaves: Iterable[Tensor]) -> None:
         """Start these leaves without a gradient, and give each its own back at the end."""
         for leaf in leaves:
             if id(leaf) not in self._set_aside and not nn.parameter.is_lazy(leaf) and leaf.is_leaf:
-                self._set_aside.add(id(leaf))
+                self._set_aside[id(leaf)] = leaf
                 self._undo.enter_context(gradient_set_aside(leaf))
 
     def handle(self, call: Call) -> Any:
-        """Run an operation, after saving whatever older memory or generator it will change."""
+        """Run an operation, after checking its arguments and saving whatever older memory it will change."""
         self._before(call)
         if (generator := call.named.get("generator")) is not None:
             self._undo.callback(generator.set_state, generator.get_state())
@@ -73,21 +84,24 @@ class Sandbox:
         # The collectives that work in place do not declare it.
         for storage in _storages(call.written() + tensors_in(call.op.is_collective and call.named.get("tensors"))):
             if storage in self._parameters and storage not in self._copies:
-                self._copies[storage] = storage.clone()
+                self._copies[storage] = self._substitutes.storage_for(storage).clone()
             elif storage not in self._free_to_write and storage not in self._parameters:
                 self._free_to_write.add(storage)
                 self._save(storage)
-        if self._copies and not call.op.is_view:
+        if (self._copies or self._substitutes) and not call.op.is_view:
             call = call.replace(self._on_copy)
+        check_arguments(call)
         result = call.run()
         if not call.op.is_view and call.op.name != "lift_fresh":  # which may wrap an old NumPy array
             self._free_to_write.update(_storages(tensors_in(result)))
         return result
 
     def _on_copy(self, tensor: Tensor) -> Tensor:
-        if not is_dense(tensor) or (storage := self._copies.get(tensor.untyped_storage())) is None:
+        if not is_dense(tensor):
             return tensor
-        return tensor.new_empty(0).set_(storage, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        own = tensor.untyped_storage()
+        storage = self._copies[own] if own in self._copies else self._substitutes.storage_for(own)
+        return tensor if storage is own else on_storage(tensor, storage)
 
     def _save(self, storage: torch.UntypedStorage) -> None:
         # Memory that the step frees again is FSDP's, for gathered parameters. Its copies would add up to the model.
@@ -193,7 +207,7 @@ def sandboxed(model: nn.Module, step: RecordedStep, before: Callable[[Call], Non
     """
     TRACING.require()
     everything = nn.ModuleList([model, *step.modules])
-    with _signals_postponed(), gradients_enabled(), eager_stance, ExitStack() as undo:
+    with _signals_postponed(), gradients_enabled(), eager_stance, graphs_refused(), ExitStack() as undo:
         undo.enter_context(iterators_kept(everything.modules()))
         undo.enter_context(assignments_undone(everything, step.code))
         undo.enter_context(drawing_from(step.rng_state))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-#: Yields parameters, each with other values for this rank's part of it, given the question's `context`.
-Weights = Callable[[Any], Iterable[tuple[Tensor, Tensor]]]
+#: Yields parameters, each with what computes other values for this rank's part of it, given the question's `context`.
+Weights = Callable[[Any], Iterable[tuple[Tensor, Callable[[], Tensor]]]]
 
 
 class Trial(NamedTuple):

@@ -2,6 +2,7 @@
 
 import logging
 import numbers
+from operator import attrgetter
 from typing import Any
 
 from surefoot._compat.attributes import tensor_versions
@@ -30,11 +31,12 @@ class KeptBatch:
             self._tensors = batch_tensors(batch)
             #: Roughly the memory that it keeps alive.
             self.nbytes = sum(tensor.element_size() * tensor.numel() for tensor in self._tensors)
+            self.is_on_device = not all(map(attrgetter("is_cpu"), self._tensors))
             self._is_cloned |= previous is None and self.nbytes <= _MAX_FIRST_CLONE_BYTES
             self._copy = copy_batch(batch) if self._is_cloned else copy_batch(batch, lambda _, tensor: tensor)
         except failures():
             logger.debug("A batch could not be copied; a replay will use it as it is then.", exc_info=True)
-            self._copy, self._tensors, self.nbytes = batch, [], 0
+            self._copy, self._tensors, self.nbytes, self.is_on_device = batch, [], 0, False
         if self._loop_edits:  # the clone is all that is needed
             self._tensors = []
         self._versions = tensor_versions(self._tensors)

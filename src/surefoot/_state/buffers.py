@@ -15,7 +15,16 @@ from surefoot._compat import foreach
 from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.module_tables import buffer_table, child_table, is_persistent
 from surefoot._tensors.layouts import PLAIN_TYPES, REDUCIBLE, floating_values, local, plain_parts
-from surefoot._tensors.scan import DeferredScalar, add, deferred, has_nan, read, square_sum, which_finite
+from surefoot._tensors.scan import (
+    DeferredScalar,
+    add,
+    deferred,
+    has_nan,
+    nonfinite_among,
+    read,
+    square_sum,
+    which_finite,
+)
 from surefoot._tensors.trees import join
 
 # A buffer is first examined for being a mask once some steps have had the chance to change it, and again and again.
@@ -128,7 +137,7 @@ class SavedBuffers:
         return sum(map(len, self._buffer_tables)), [*chain.from_iterable(self._children)]
 
     def save(self) -> None:
-        """Copy the buffers as they are now, reusing the last copy's memory. Syncs only to test for a mask."""
+        """Copy the buffers as they are now, reusing the last copy's memory. Does not sync."""
         if self._read_structure() != self._structure:
             self._find_buffers()
         if not self._saved:
@@ -210,12 +219,14 @@ class SavedBuffers:
     def damaged(self) -> list[tuple[str, Tensor]]:
         """Return the buffers that had gained a NaN before `save`. An infinity may have been set on purpose."""
         copies = [(saved.name, copy) for saved in self._saved if saved.began_with_nan is False for copy in saved.copies]
-        return [(name, copy) for name, copy in _nonfinite(copies) if has_nan(copy)]
+        return [(name, copy) for name, copy in nonfinite_among(copies) if has_nan(copy)]
 
     def newly_nonfinite(self) -> list[tuple[str, Tensor]]:
         """Return the buffers that were finite when saved and no longer are, but for masks that have been built."""
         found = []
-        for saved, live in _nonfinite([(saved, live) for saved in self._saved if (live := saved.live()) is not None]):
+        for saved, live in nonfinite_among(
+            [(saved, live) for saved in self._saved if (live := saved.live()) is not None]
+        ):
             saved.overflows = None
             is_new_mask = not has_nan(live) and (saved.was_reshaped() or _is_infinite_mask(live))
             if saved.copies and not is_new_mask and all(which_finite(saved.copies)):
@@ -250,7 +261,7 @@ def overwrite(tensor: Tensor, saved: Tensor) -> None:
         target.data = saved.to(target.device, copy=True)
     elif 0 not in target.stride() or not torch.equal(target, saved.to(target.device)):  # expanded ones refuse writes
         with torch.inference_mode(target.is_inference()):
-            target.data.copy_(saved)
+            target.data.copy_(saved, non_blocking=target.is_cuda)
 
 
 def _live(saved: list[_SavedBuffer]) -> list[Any]:
@@ -272,10 +283,6 @@ def _classify(unknown: list[_SavedBuffer]) -> None:
         saved.overflows = math.isinf(total) or (math.isnan(total) and bool(saved.began_with_nan))
 
 
-def _nonfinite(pairs: list[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
-    return [pair for pair, finite in zip(pairs, which_finite(t for _, t in pairs), strict=True) if not finite]
-
-
 def _infinite_if_newly_nonfinite(pairs: list[Tensor]) -> DeferredScalar:
     """Take buffers as they were and as they are, in turn, on one device."""
     finite = foreach.norms(pairs, math.inf).isfinite()
@@ -293,8 +300,17 @@ def _is_infinite_mask(tensor: Any) -> bool:
 
 
 def _is_large_mask(tensor: Any) -> bool:
-    """Return whether a large tensor has exactly two values, or is an additive mask. Syncs if it is large."""
-    if not _is_simple(tensor) or tensor.numel() < _SMALLEST_MASK or tensor.dim() < 2 or tensor.is_inference():
+    """Return whether a large tensor has exactly two values, or is an additive mask.
+
+    On an accelerator none counts as one, since a copy costs less there than this test's sync.
+    """
+    if (
+        not tensor.is_cpu
+        or not _is_simple(tensor)
+        or tensor.numel() < _SMALLEST_MASK
+        or tensor.dim() < 2
+        or tensor.is_inference()
+    ):
         return False
     low, high = tensor.amin(), tensor.amax()
     return bool((low != high) & ((tensor == low) | (tensor == high)).all()) or _is_infinite_mask(tensor)

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from surefoot._compat.data_parallel import FSDP2
 from surefoot._compat.deepspeed import LossScale, ZeRO, engine_of, is_engine
+from surefoot._compat.dispatch import is_dense
 from surefoot._compat.heap import instances_of
 from surefoot._distributed.parallel import SUPPORTED, DataParallel, ParallelModel, unsupported_set_up
 from surefoot._distributed.ranks import Ranks
@@ -45,6 +47,7 @@ class TrainingComponents(ParallelModel):
         _refuse_unsupported(list(self.model.modules()))
         self._optimizers = [ref(_innermost(optimizer)) for optimizer in given]
         self.has_one_optimizer = len(given) == 1
+        _refuse_unsupported(self.parameters())
         if (engine := engine_of(self.model, self.optimizers)) is not None:
             _refuse_unsupported([engine])
         self.parallel = DataParallel(self.model if engine is None else engine)
@@ -63,6 +66,10 @@ class TrainingComponents(ParallelModel):
 
         self.buffers = SavedBuffers(self.model)
         self.masks = WeightMasks()
+        #: Whether an update has had gradients from no backward pass that Python ran.
+        self.has_static_gradients = False
+        #: Whether the guard records its steps and may replay them.
+        self.replays_steps = False
         self._first_parameter = self.leaves()[0]
         self.ranks = Ranks(process_group or self.parallel.process_group, self._first_parameter.device)
         self._owned: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
@@ -164,9 +171,23 @@ class TrainingComponents(ParallelModel):
         """Return whether looking at a value needs neither a device sync nor a collective."""
         return self.ranks.size == 1 and self._first_parameter.is_cpu
 
+    @property
+    def reads_shards(self) -> bool:
+        """Whether a step reads only its shard of the averaged gradient, and leaves the rank at fault to a replay."""
+        return self.replays_steps and isinstance(self.parallel.sharding, FSDP2)
+
+    def is_static(self, gradient: Tensor) -> bool:
+        """Return whether something, such as a CUDA graph or a flat buffer, may rely on a gradient's address."""
+        is_ordinary = type(gradient) is Tensor and is_dense(gradient) and not self.parallel.sharding.hides_gradients
+        return is_ordinary and (self.has_static_gradients or gradient.untyped_storage().nbytes() > gradient.nbytes)
+
     def drop_gradients(self) -> None:
+        """Free the gradients, and zero those that are static."""
         for parameter in () if self.zero else self.named_parameters().values():  # an engine keeps buffers in `.grad`
-            parameter.grad = None
+            if parameter.grad is not None and self.is_static(parameter.grad):
+                parameter.grad.detach().zero_()
+            else:
+                parameter.grad = None
         self.parallel.drop_unreduced_gradients()
 
     def _check_that_optimizers_train_the_model(self) -> None:

@@ -11,12 +11,23 @@ from torch import Tensor
 from surefoot._compat.subclasses import map_inner_tensors
 from surefoot._state.buffers import overwrite
 from surefoot._tensors.layouts import local, plain_parts, stored_values
+from surefoot._tensors.transfers import to_host
 from surefoot._tensors.trees import children, leaves, map_leaves, rebuild
 
 
 def copy_tree(tree: Any, device: torch.device | str | None) -> Any:
     """Copy this rank's part of every tensor to the device, or within its own."""
-    return copy_tree_with(lambda tensor: tensor.to(device or tensor.device, copy=True), tree)
+    if device != "cpu":
+        return copy_tree_with(lambda tensor: tensor.to(device or tensor.device, copy=True), tree)
+    copies = iter(to_host([tensor.clone() if tensor.is_cpu else tensor for tensor in copied_tensors(tree)]))
+    return copy_tree_with(lambda _: next(copies), tree)
+
+
+def copied_tensors(tree: Any) -> list[Tensor]:
+    """Return what `copy_tree_with` would copy, in its order."""
+    found: list[Tensor] = []
+    copy_tree_with(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+    return found
 
 
 def copy_tree_with(copy_tensor: Callable[[Tensor], Tensor], tree: Any) -> Any:

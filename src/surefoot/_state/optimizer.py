@@ -71,6 +71,11 @@ def state_tensors(optimizer: Optimizer) -> list[Tensor]:
     return [v for state in states if isinstance(state, dict) for v in state.values() if isinstance(v, Tensor)]
 
 
+def without_paged(tensors: list[Tensor]) -> list[Tensor]:
+    """Leave out what bitsandbytes keeps in managed GPU memory. It claims the CPU, and a read would move it there."""
+    return [tensor for tensor in tensors if not getattr(tensor, "is_paged", False)]
+
+
 def state_to_come(optimizer: Optimizer) -> list[Tensor]:
     """Return a stand-in for each tensor that the first update will allocate, as far as torch's own optimizers go."""
     return [

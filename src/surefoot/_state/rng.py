@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from surefoot._compat.cuda import set_rng_state
 from surefoot._compat.twisters import twisters
 
 
@@ -31,7 +32,7 @@ class RNGState(NamedTuple):
         torch.set_rng_state(self.cpu)
         if self.accelerator is not None and (backend := _accelerator()):
             for index, state in zip(_devices(backend), self.accelerator, strict=False):
-                backend.set_rng_state(state, index)
+                set_rng_state(backend, state, index)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         twisters.numpy = None, None

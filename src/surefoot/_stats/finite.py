@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import chain, starmap
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 from weakref import ref
 
@@ -18,15 +18,16 @@ from torch.optim import Optimizer
 from surefoot._compat.attributes import loss_scale, tensor_versions
 from surefoot._records import StepMetrics
 from surefoot._state.components import TrainingComponents
-from surefoot._state.optimizer import gradients_of, parameters_of, state_tensors
+from surefoot._state.optimizer import gradients_of, parameters_of, state_tensors, without_paged
 from surefoot._stats import update_risk
 from surefoot._step import ACCUMULATING, Risk, StepState, StepStats
 from surefoot._tensors.layouts import PLAIN_TYPES, floating_values
-from surefoot._tensors.scan import DeferredScalar, add, deferred, square_sum
+from surefoot._tensors.scan import DeferredScalar, add, deferred, square_sum, stack
 from surefoot._tensors.trees import leaves
 
 Slots = dict[str, Any]
-_dtype, _is_sparse = attrgetter("dtype"), attrgetter("is_sparse")
+_dtype, _is_sparse, _requires_grad = map(attrgetter, ("dtype", "is_sparse", "requires_grad"))
+_rate, _NUMBERS = methodcaller("get", "lr"), frozenset({int, float})
 
 # Optimizer state that only updates have written is scanned this often, for damage in memory.
 _FULL_SCAN_STEPS = 100
@@ -46,7 +47,7 @@ class _Known:
     #: What an update adds to that sum, and in how many updates in a row it has been seen to.
     writes: int = 0
     alike: int = 0
-    #: Whether some weights were fp16 at their last scan.
+    #: Whether some trained weights were fp16 at their last scan.
     has_half: bool = False
 
 
@@ -95,12 +96,10 @@ class FiniteMonitor:
         weights: list[Tensor] = []
         scans_all = not verified or number % _FULL_SCAN_STEPS == 0
         if scans_all or not understood or number % _WEIGHT_SCAN_STEPS == 0:
-            parameters = parameters_of(optimizer)
+            parameters = list(filter(_requires_grad, parameters_of(optimizer)))
             known.has_half = torch.float16 in map(_dtype, parameters)
             if scans_all:
-                weights = components.masks.without([p for p in parameters if p.requires_grad]) + state_tensors(
-                    optimizer
-                )
+                weights = components.masks.without(parameters) + without_paged(state_tensors(optimizer))
             elif understood:  # otherwise its results are scanned instead
                 used = [parameter for parameter in parameters if parameter.grad is not None]
                 weights = components.masks.without(used)
@@ -111,14 +110,13 @@ class FiniteMonitor:
             # A scaler judges each optimizer's overflows by themselves. Otherwise one bad gradient drops every update.
             judged = parameters_of(optimizer) if components.scaler else components.parameters()
             gradient = square_sum([] if components.zero else gradients_of(judged))
-        rates = []
-        for group in optimizer.param_groups:
-            rates.append(deferred(rate) if isinstance(rate := group.get("lr") or 0.0, Tensor) else rate)
-        return {
+        rates = list(map(_rate, optimizer.param_groups))
+        first, total, lrs = (rates[0], sum(rates), {}) if _NUMBERS.issuperset(map(type, rates)) else _unread(rates)
+        return lrs | {
             "gradient": gradient,
             "weights": square_sum(weights) if weights else 0.0,
-            "lr": rates[0],
-            "all_lrs": rates[0] if len(rates) == 1 else add(rates),
+            "lr": first,
+            "all_lrs": total,
             "half": known.has_half,
             "unsafe_hparams": update_risk.has_unsafe_hparams(optimizer, half=known.has_half),
             "unknown_optimizer": not understood,
@@ -183,7 +181,9 @@ class FiniteMonitor:
         pairs += [(v, p) for p in trained for v in optimizer.state.get(p, {}).values() if isinstance(v, Tensor)]
         is_sparse = any(map(_is_sparse, gradients_of(trained)))
         updated = list(starmap(_rows_in_use, pairs)) if is_sparse else [tensor for tensor, _ in pairs]
-        return not math.isfinite(self._components.ranks.mean({"updated": square_sum(updated)})["updated"])
+        return not math.isfinite(
+            self._components.ranks.mean({"updated": square_sum(without_paged(updated))})["updated"]
+        )
 
     def mark_state_verified(self, optimizer: Optimizer) -> None:
         """If the update has written it less or more often than was taken, the next check only scans all of it."""
@@ -210,6 +210,16 @@ def _mean(name: str, leaf: Any) -> DeferredScalar:
         raise TypeError(f"{name} must be a tensor, an array or a number, not {type(leaf).__name__}")
     wide = [part if part.dtype is torch.float64 else part.float() for part in floating_values(leaf)]
     return add([deferred((part / part.numel()).sum()) for part in wide])  # dividing first avoids an overflow
+
+
+def _unread(rates: list[Any]) -> tuple[DeferredScalar, DeferredScalar, Slots]:
+    """Return the first learning rate and their sum, and where some are tensors, a slot with each group's."""
+    devices = [rate.device for rate in rates if isinstance(rate, Tensor)]
+    rates = [0.0 if rate is None else rate for rate in rates]
+    if not devices:
+        return rates[0], sum(rates), {}
+    vector = stack(rates, next((device for device in devices if device.type != "cpu"), devices[0]))
+    return vector[0], vector.sum(), {"lrs": vector}
 
 
 def _state_versions(optimizer: Optimizer) -> int:

@@ -4,7 +4,8 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import accumulate, chain
 from operator import attrgetter
 
 import numpy as np
@@ -112,8 +113,7 @@ class LayerMonitor:
             return self.blank()
         device = self._device
         gradients, weights = [parameter.grad for parameter in self.parameters], _all_plain(self.parameters)
-        positions = map(_positions, map(Tensor.numel, weights), map(attrgetter("device"), weights))
-        elements = _stack(list(map(Tensor.take, weights, positions)), device)
+        elements = _followed_elements(weights, device)
         before = elements if self._elements is None else self._elements
         uncleared = apart = torch.zeros(len(weights), device=device)
         if self._left:
@@ -221,21 +221,39 @@ def _plain(tensor: Tensor) -> Tensor:
     if type(tensor) not in PLAIN_TYPES or tensor.dtype not in REDUCIBLE or tensor.layout is not torch.strided:
         tensor = real_values(tensor)
         if type(tensor) not in PLAIN_TYPES or tensor.dtype not in REDUCIBLE:
-            return torch.zeros(1, device=tensor.device)
-    return tensor if tensor.numel() else tensor.new_zeros(1)
+            return _zero(tensor.device).view(1)
+    return tensor if tensor.numel() else _zero(tensor.device).view(1)
 
 
-@lru_cache(maxsize=256)
-def _positions(count: int, device: torch.device) -> Tensor:
-    # A large prime step spreads them over both the rows and the columns of a matrix.
+@cache
+def _zero(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        return torch.arange(_ELEMENTS_FOLLOWED, device=device) * 2_654_435_761 % count
+        return torch.zeros(1, device=device)
 
 
-def _stack(tensors: list[Tensor], device: torch.device) -> Tensor:
-    if len(foreach.group(tensors)) > 1:
-        tensors = [tensor.to(device, torch.float32) for tensor in tensors]
-    return torch.stack(tensors).to(device, torch.float32)
+def _followed_elements(weights: list[Tensor], device: torch.device) -> Tensor:
+    """Return a row of evenly spaced elements for each tensor. They are views, so one kernel gathers them all."""
+    dense = weights if all(map(Tensor.is_contiguous, weights)) else list(map(_in_memory_order, weights))
+    views = list(map(Tensor.as_strided, dense, *zip(*map(_spacing, map(Tensor.numel, dense)), strict=True)))
+    groups = foreach.group(views)
+    ordered = list(chain.from_iterable(groups))
+    starts = dict(zip(map(id, ordered), accumulate(map(Tensor.numel, ordered), initial=0), strict=False))
+    places = torch.tensor([list(map(starts.get, map(id, views))), list(map(Tensor.numel, views))], device="cpu")
+    # A tensor with fewer elements than a row repeats them.
+    index = places[0, :, None] + torch.arange(_ELEMENTS_FOLLOWED, device="cpu") % places[1, :, None]
+    joined = torch.cat([torch.cat(group).to(device, torch.float32) for group in groups])
+    return joined[index.to(device, non_blocking=device.type != "mps")]
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).contiguous()
+
+
+@lru_cache(maxsize=1024)
+def _spacing(count: int) -> tuple[tuple[int], tuple[int]]:
+    """Return a size and a stride. One that is coprime to the count visits a matrix's columns as well as its rows."""
+    widest = max((count - 1) // (_ELEMENTS_FOLLOWED - 1), 1)
+    return (min(count, _ELEMENTS_FOLLOWED),), (next(s for s in range(widest, 0, -1) if math.gcd(s, count) == 1),)
 
 
 def _to_device(values: Sequence[float], device: torch.device) -> Tensor:

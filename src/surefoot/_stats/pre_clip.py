@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.backward_end import BACKWARD_END, at_end_of_backward
+from surefoot._compat.sharding import shard_count
 from surefoot._state.components import TrainingComponents
 from surefoot._state.optimizer import gradients_of, is_set
 from surefoot._step import MicroBatch, StepState
@@ -41,19 +42,19 @@ class PreClipMonitor:
         self._components = components
         self._latest: BackwardPass | None = None
         #: Where the latest pass's norm is to go, until it has been read.
-        self._waiting: tuple[StepState, MicroBatch] | None = None
+        self.waiting: tuple[StepState, MicroBatch] | None = None
         self._clips_by_norm = False
         #: Whether the loop has so far gone from clipping straight to the update, so that it is worth watching for that.
         self._is_left_alone = True
 
     def start(self, root: Tensor | None, *, is_scaled: bool) -> "BackwardPass":
-        if self._waiting:
+        if self.waiting:
             self.catch_up()
         return BackwardPass(self._components, root, self._latest, is_scaled=is_scaled)
 
     def measure(self, backward: "BackwardPass", step: StepState, micro_batch: MicroBatch) -> None:
         """Note the squared gradient norm of a pass that has ended: now, or by the next `catch_up`."""
-        self._latest, self._waiting = backward, (step, micro_batch)
+        self._latest, self.waiting = backward, (step, micro_batch)
         step.gradients = micro_batch.gradients = 0.0
         if backward.is_scaled or not self._clips_by_norm:
             self.catch_up()
@@ -79,8 +80,8 @@ class PreClipMonitor:
             step.clipped_gradients, self._is_left_alone = now * now + norm * 0, True
 
     def catch_up(self) -> None:
-        if self._latest and self._waiting:
-            (step, micro_batch), self._waiting, self._clips_by_norm = self._waiting, None, False
+        if self._latest and self.waiting:
+            (step, micro_batch), self.waiting, self._clips_by_norm = self.waiting, None, False
             micro_batch.gradients = self._latest.squared_norm()
             step.gradients = None if step.gradients is None else micro_batch.gradients
 
@@ -102,8 +103,9 @@ class BackwardPass:
         is_zeroed = previous is not None and self._versions[:1] != previous._versions and components.ranks.size == 1
         #: Whether the gradients of earlier passes have been cleared.
         self.starts_afresh = (is_zeroed or not self._before) and not sharding.hides_gradients
+        self._has_reduced = False
         if sharding.hides_gradients:
-            self.hook = sharding.tapped(self._measure)
+            self.hook = sharding.tapped(self._note_reduction if components.reads_shards else self._measure)
         elif components.ranks.size > 1 and root is not None and root.requires_grad and BACKWARD_END:
             self.hook = at_end_of_backward(root, lambda: self._measure(components.gradients()))
 
@@ -117,6 +119,8 @@ class BackwardPass:
         if self._sharding.hides_gradients:
             if unreduced := self._sharding.unreduced():
                 self._measure(unreduced)
+            elif self._has_reduced and (shards := self._components.gradients()):
+                self._parts.append(square_sum(shards) * shard_count(shards[0]))  # so that the ranks' mean is the whole
             return bool(self._parts)
         before, versions, self._before = self._before, self._versions, []
         first = list(islice(filter(is_set, map(_grad, self.leaves)), 1))
@@ -146,6 +150,9 @@ class BackwardPass:
         if not self._parts and (isinstance(total, Tensor) or math.isfinite(total)):
             self._parts.append(total * total)
         return total
+
+    def _note_reduction(self, gradients: list[Tensor]) -> None:
+        self._has_reduced = True
 
     def _measure(self, gradients: list[Tensor]) -> None:
         total = square_sum(gradients)

@@ -15,6 +15,7 @@ _SMALLEST_EPS = 1e-15
 _LARGEST_HALF_NORM = 256.0
 _SMALLEST_HALF_EPS = 2.0**-24
 
+_OTHER_ADAMS = ("deepspeed.ops.adam.", "bitsandbytes.optim.adam")
 _GUARD_HOOKS = 2
 _NUMBERS = (int, float)
 
@@ -22,7 +23,7 @@ _NUMBERS = (int, float)
 def is_understood(optimizer: Optimizer, *, is_hooked: bool) -> bool:
     """Return whether the optimizer's arithmetic is known, with nothing but the guard hooked around it."""
     kind = type(optimizer)
-    is_known = kind in (SGD, Adam, AdamW) or kind.__module__.startswith("deepspeed.ops.adam.")
+    is_known = kind in (SGD, Adam, AdamW) or kind.__module__.startswith(_OTHER_ADAMS)
     return is_known and step_hook_count(optimizer) == _GUARD_HOOKS * is_hooked
 
 

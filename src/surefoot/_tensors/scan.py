@@ -8,7 +8,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch import Tensor
 from surefoot._compat import foreach
 from surefoot._tensors.layouts import PLAIN_TYPES, REDUCIBLE, chunks, floating_values
 
+K = TypeVar("K")
 #: A number where reading it is free, which is on the CPU. Otherwise a float32 tensor that has not been read.
 DeferredScalar = float | Tensor
 
@@ -58,6 +59,17 @@ def _has_finite_sum(values: Tensor) -> bool:
     else:
         sums = values.sum(max(range(values.dim()), key=values.size))
     return math.isfinite(sums.float().sum().item())
+
+
+def largest_magnitude(values: Tensor) -> Tensor:
+    """Return a scalar that is finite only if a dense tensor is, from one kernel and no memory. Does not sync."""
+    return torch.linalg.vector_norm(values.detach() if values.requires_grad else values, math.inf)
+
+
+def nonfinite_among(named: Iterable[tuple[K, Tensor]]) -> list[tuple[K, Tensor]]:
+    """Return the pairs whose tensor is not finite, with one sync in all."""
+    pairs = list(named)
+    return [pair for pair, finite in zip(pairs, which_finite(t for _, t in pairs), strict=True) if not finite]
 
 
 def has_nan(tensor: Tensor) -> bool:

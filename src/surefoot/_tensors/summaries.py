@@ -1,5 +1,7 @@
 """The slow, exact description of a tensor, for when something is wrong with it."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from surefoot._failures import failures
 from surefoot._records import TensorSummary
 from surefoot._tensors.layouts import chunks, dtype_name, plain_parts, stored_values
+from surefoot._tensors.transfers import to_lists
 
 
 def summarize(name: str, tensor: Tensor) -> TensorSummary:
@@ -20,22 +23,23 @@ def summarize(name: str, tensor: Tensor) -> TensorSummary:
     try:
         dtype = dtype_name(tensor.dtype)
         shape = () if tensor.is_nested else tuple(tensor.shape)
-        nan = posinf = neginf = 0
-        extremes: list[float] = []
         parts = plain_parts(tensor.dequantize() if tensor.is_quantized else tensor) or [tensor]
-        for chunk in (chunk for part in parts for chunk in chunks(stored_values(part))):
-            values = _worse_part(chunk) if chunk.is_complex() else chunk
-            values = values if values.is_floating_point() else values.float()
-            nan += int(values.isnan().sum())
-            posinf += int(values.isposinf().sum())
-            neginf += int(values.isneginf().sum())
-            finite = values[values.isfinite()]
-            if len(finite) and len(parts) == 1 and not chunk.is_complex():
-                extremes += map(float, finite.aminmax())
+        rows = to_lists([_statistics(chunk) for part in parts for chunk in chunks(stored_values(part)) if len(chunk)])
     except failures() as error:
         return TensorSummary(name, shape, dtype, error=str(error).partition("\n")[0] or repr(error))
-    low, high = min(extremes, default=None), max(extremes, default=None)
+    nan, posinf, neginf = (int(sum(row[column] for row in rows)) for column in range(3))
+    ranges = [row[3:] for row in rows if row[3] <= row[4] and len(parts) == 1 and not parts[0].is_complex()]
+    low, high = min(map(min, ranges), default=None), max(map(max, ranges), default=None)
     return TensorSummary(name, shape, dtype, nan, posinf, neginf, low, high)
+
+
+def _statistics(chunk: Tensor) -> Tensor:
+    """Return the counts of NaN, +inf and -inf, and the least and the greatest finite value. Does not sync."""
+    values = _worse_part(chunk) if chunk.is_complex() else chunk
+    values = values if values.dtype is torch.float64 else values.float()
+    counts = (test(values).sum().to(values.dtype) for test in (torch.isnan, torch.isposinf, torch.isneginf))
+    bad = ~values.isfinite()
+    return torch.stack([*counts, values.masked_fill(bad, math.inf).amin(), values.masked_fill(bad, -math.inf).amax()])
 
 
 def _worse_part(values: Tensor) -> Tensor:
