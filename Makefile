@@ -9,11 +9,14 @@ unexport PYTHONDONTWRITEBYTECODE
 NEWEST := $(if $(filter file,$(origin VENV)),.venv-newest,$(VENV))
 OLDEST := $(if $(filter file,$(origin VENV)),.venv-oldest,$(VENV))
 TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist pytorch-ignite torchbearer
-GUARD_TESTS := tests/tensors $(patsubst %,tests/guard/test_%.py,example hidden_damage rollback skipping watch)
+# What runs on the stand-in CUDA device, beside the tests that are marked `gpu`.
+DEVICE_TESTS := tests/tensors tests/diagnosis/test_cases.py tests/integrations/test_contract.py \
+	$(patsubst %,tests/guard/test_%.py,one_line skipping watch step rollback hidden_damage fault_injection compiled example)
 # What is most likely to break with another version of torch or of a framework.
 CORE_TESTS := $(patsubst %,tests/guard/test_%.py,one_line skipping any_optimizer compiled spikes example) \
 	tests/integrations/test_contract.py tests/compat/test_probes.py tests/diagnosis/test_trace.py \
-	tests/gradients/test_planted_bugs.py tests/distributed tests/cli/test_demo.py -k "not 4-ranks"
+	tests/gradients/test_planted_bugs.py tests/distributed tests/cli/test_demo.py \
+	tests/diagnosis/test_kernel_checks.py tests/gpu -k "not 4-ranks"
 # Some of every layer, without the suites that train for long or start several ranks.
 QUICK_TESTS := $(patsubst %,tests/%,tensors recording diagnosis incidents logs schedules data compat) \
 	$(patsubst %,tests/guard/test_%.py,one_line skipping watch spikes phases policy cost replays_leave_no_trace) \
@@ -28,8 +31,12 @@ test: lint
 test-quick: lint
 	$(BIN)/$(PYTEST) $(QUICK_TESTS)
 
+# The stand-in needs a C++ compiler, which `make test` does not.
+test-accelerator: export TEST_DEVICE := standin
 test-accelerator: $(VENV)/.dev
-	$(BIN)/$(PYTEST) --as-accelerator $(GUARD_TESTS)
+	$(BIN)/python -c "import tests"
+	$(BIN)/$(PYTEST) -m gpu $(shell grep -rlE --include='test_*.py' 'mark\.gpu|every_device' tests)
+	$(BIN)/$(PYTEST) $(DEVICE_TESTS)
 
 test-newest: $(NEWEST)/.newest
 	$(NEWEST)/bin/pip install --quiet --no-deps --force-reinstall .
@@ -39,12 +46,9 @@ test-oldest: $(OLDEST)/.oldest
 	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall .
 	$(OLDEST)/bin/$(PYTEST) $(CORE_TESTS)
 
-# Installs nothing, so that it needs no network. Without an environment of ours it uses the machine's Python.
-test-gpu: GPU_PYTHON := PYTHONPATH=$(CURDIR)/src HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON))
+# Without an environment of ours it uses the machine's Python.
 test-gpu:
-	@$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('This torch finds no CUDA device.')"
-	$(GPU_PYTHON) -m pytest -m gpu $(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
-	$(GPU_PYTHON) -m benchmarks gpu
+	PYTHONPATH=$(CURDIR)/src:$(PYTHONPATH) HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ NAMES = (
     "gradients",
     "logs",
     "scaling",
+    "device",
     "gpu",
     "detector",
     "spikes",

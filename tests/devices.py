@@ -13,13 +13,17 @@ from torch.profiler import ProfilerActivity, profile
 
 STANDIN = sys.modules.get("tests.standin")
 #: Where the guard's core tests and the integrations' contract run. Tests that are marked `gpu` always use "cuda".
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+DEVICE = "cuda" if STANDIN else os.environ.get("TEST_DEVICE", "cpu")
 
-needs_real_gpu = pytest.mark.skipif(STANDIN is not None, reason="the stand-in has no such part")
+#: What the devices' RNG states add to a snapshot.
+RNG_BYTES = torch.cuda.device_count() * len(torch.cuda.get_rng_state()) if DEVICE == "cuda" else 0
+
+every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+not_on_standin = pytest.mark.skipif(STANDIN is not None, reason="the stand-in has no such part")
 
 
 def to_device(batch, device=DEVICE):
-    return {key: value.to(device) for key, value in batch.items()}
+    return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
 
 
 def built_on(device):

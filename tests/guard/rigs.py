@@ -102,7 +102,7 @@ class Rig:
 
     def __post_init__(self):
         seed_everything()
-        self.model = self.wrap(Net().to(self.device))
+        self.model = self.wrap(Net().to(self.device)).to(self.device)
         self.optimizer = self.make_optimizer(list(self.model.parameters()))
         self.scheduler = self.make_scheduler(self.optimizer) if self.make_scheduler else None
         self.scaler = torch.amp.GradScaler(

@@ -55,7 +55,7 @@ def test_a_frozen_parameter_that_keeps_a_gradient_is_no_trouble():
     rig = Rig().guarded().train(PLAIN[:1])
     rig.model.head.requires_grad_(False)
     for batch in rig.guard.watch(PLAIN):
-        rig.model.head.bias.grad = torch.zeros(3)
+        rig.model.head.bias.grad = torch.zeros(3, device=rig.device)
         rig.backward(batch)
         rig.update()
     assert (rig.guard.counts["steps"], rig.guard.incidents) == (9, [])

@@ -18,6 +18,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents, schedules
+from tests.devices import to_device
 from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batch
 
 
@@ -183,7 +184,8 @@ class OneLineRig(Rig):
     """Passes its logits through a function that raises on NaN, and can scale a sample's loss."""
 
     def backward(self, batch):
-        with torch.autocast("cpu", dtype=self.autocast, enabled=bool(self.autocast)):
+        batch = to_device(batch)
+        with torch.autocast(self.device, dtype=self.autocast, enabled=bool(self.autocast)):
             loss = loss_fn(self.model, batch)
         probabilities = (self.model.gain[0] * batch["logit"]).sigmoid()
         loss = loss + nn.functional.binary_cross_entropy(probabilities, torch.ones_like(probabilities))

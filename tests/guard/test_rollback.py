@@ -17,6 +17,7 @@ from torch.optim import lr_scheduler
 
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents
 from surefoot._recovery.rollback import thin
+from tests.devices import RNG_BYTES
 from tests.guard.rigs import Rig, make_batches, seed_everything
 
 ROLLBACK = {"on_fault": "rollback", "on_divergence": "rollback", "snapshot_every": 20, "rewarm_steps": 4}
@@ -205,7 +206,7 @@ def test_a_loop_that_is_not_watched_is_rolled_back_too():
 
 
 def test_the_only_snapshot_is_not_replaced_by_a_damaged_one():
-    rig = Rig().guarded(max_snapshot_bytes=20_000, **ROLLBACK).train(BATCHES[:20])
+    rig = Rig().guarded(max_snapshot_bytes=20_000 + RNG_BYTES, **ROLLBACK).train(BATCHES[:20])
     damage(rig)
     assert actions(rig.train(BATCHES[:1])) == [("fault", "rollback", 0)]
 
@@ -226,7 +227,11 @@ def test_a_model_that_was_never_good_is_not_called_restored():
 
 
 def test_snapshots_keep_to_their_budget():
-    rig = Rig().guarded(snapshot_directory="snapshots", max_snapshot_bytes=40_000, **ROLLBACK).train(BATCHES[:101])
+    rig = (
+        Rig()
+        .guarded(snapshot_directory="snapshots", max_snapshot_bytes=40_000 + 2 * RNG_BYTES, **ROLLBACK)
+        .train(BATCHES[:101])
+    )
     assert [path.name[:14] for path in sorted(Path("snapshots").iterdir())] == [
         "step-000000080",
         "step-000000100",
@@ -329,7 +334,7 @@ class TestOnDisk:
         assert f"{newest.name} cannot be read" in caplog.text
 
     def test_a_full_disk_costs_a_warning_and_no_earlier_snapshot(self, caplog):
-        rig = Rig().guarded(max_snapshot_bytes=20_000, **self.OPTIONS).train(BATCHES[:21])
+        rig = Rig().guarded(max_snapshot_bytes=20_000 + RNG_BYTES, **self.OPTIONS).train(BATCHES[:21])
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
         try:
@@ -340,7 +345,7 @@ class TestOnDisk:
         assert Rig().guarded(**self.OPTIONS).guard.restore_latest() == 20
 
     def test_a_kill_during_a_write_leaves_a_usable_snapshot(self, request):
-        options = self.OPTIONS | {"snapshot_every": 1, "max_snapshot_bytes": 20_000}
+        options = self.OPTIONS | {"snapshot_every": 1, "max_snapshot_bytes": 20_000 + RNG_BYTES}
         script = f"from tests.guard.rigs import *; Rig().guarded(**{options}).train(make_batches(2000))"
         script = f"import sys; sys.path.insert(0, {str(request.config.rootpath)!r}); {script}"
         with subprocess.Popen([sys.executable, "-c", script]) as process:

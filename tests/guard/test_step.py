@@ -8,6 +8,8 @@ import torch
 from torch import optim
 
 from surefoot import Guard, TrainingDiverged, all_finite
+from tests.cases.loading import skip_unless_it_runs_here
+from tests.devices import DEVICE, built_on
 from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batches, plain, without
 
 CASES = sorted((Path(__file__).parents[1] / "cases").glob("*/[!_]*.py"))
@@ -85,7 +87,9 @@ def run_case(path, entry):
 class TestCases:
     @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
     def test_the_projects(self, path, entry):
-        run_case(path, entry)
+        skip_unless_it_runs_here(path)
+        with built_on(DEVICE):
+            run_case(path, entry)
 
     def test_the_samples(self, shared, entry):
         for path in sorted(shared.glob("cases/*/*.py")):

@@ -31,3 +31,14 @@ def test_a_snapshot_of_a_gpu_is_pinned_and_does_not_sync():
         torch.cuda.set_sync_debug_mode("default")
     assert store.get(1)["a"].is_pinned()
     assert store.get(1)["a"].unique().tolist() == [1]
+
+
+@pytest.mark.gpu
+def test_pinned_memory_is_counted_at_its_real_size_and_little_is_wasted():
+    sizes = [50257 * 8, *[8 * 768 * 3, 8 * 768, 768, 3] * 12] * 3
+    store, live = InMemorySnapshotStore(), [torch.full((size,), float(size), device="cuda") for size in sizes]
+    store.put(0, live, evict=[])
+    blocks = {copy.untyped_storage().data_ptr(): copy.untyped_storage().nbytes() for copy in store.get(0)}
+    rounded_up = sum(1 << (size - 1).bit_length() for size in blocks.values())
+    assert store.bytes_of(live) == rounded_up < 1.05 * 4 * sum(sizes)
+    assert [copy.unique().tolist() for copy in store.get(0)] == [[size] for size in sizes]

@@ -1,4 +1,4 @@
-"""A stand-in "cuda" device for a CPU-only build of torch. Import it before torch: `pytest -p tests.standin`.
+"""A stand-in "cuda" device for a CPU-only build of torch. `TEST_DEVICE=standin pytest` loads it.
 
 Real: tensors on cuda:0 and cuda:1, CUDA's autocast lists, GradScaler, fused optimizers, autograd's device threads.
 Modelled: device mismatches, syncs, kernel counts, memory and its limit, pinned memory, generators, graph capture,

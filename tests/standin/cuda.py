@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from contextlib import nullcontext
+from itertools import product
 from types import FunctionType, SimpleNamespace
 
 import torch
@@ -10,7 +11,7 @@ import torch
 DEVICES = 2
 MEMORY = 80 * 2**30
 library = state = None
-_rnn_cells = torch.library.Library("aten", "IMPL")
+_kernels = torch.library.Library("aten", "IMPL")
 
 
 def index_of(device=None):
@@ -97,7 +98,6 @@ def _functions():
         "max_memory_allocated": lambda device=None: state.peak,
         "reset_peak_memory_stats": lambda device=None: setattr(state, "peak", state.allocated),
         "set_per_process_memory_fraction": lambda share, device=None: setattr(state, "limit", int(share * MEMORY)),
-        "host_memory_stats": lambda: {"active_bytes.current": state.pinned},
         "is_current_stream_capturing": lambda: state.capturing >= 0,
         "CUDAGraph": CUDAGraph,
         "Stream": Stream,
@@ -111,11 +111,13 @@ def _distinct(value):
     return (lambda *args, **kwargs: value(*args, **kwargs)) if isinstance(value, FunctionType) else value
 
 
-def _clone_storage(storage, clone=torch.UntypedStorage.clone):
-    if storage.device.type != "cuda":
-        return clone(storage)
+def _move_storage(storage, *, device, non_blocking=False):
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device).untyped_storage().copy_(storage)
+        return torch.empty(storage.nbytes(), dtype=torch.uint8, device=device).untyped_storage().copy_(storage)
+
+
+def _clone_storage(storage, clone=torch.UntypedStorage.clone):
+    return _move_storage(storage, device=storage.device) if storage.is_cuda else clone(storage)
 
 
 def _check_rnn_input(rnn, x, batch_sizes, check=torch.nn.RNNBase.check_input):
@@ -152,10 +154,13 @@ def install(loaded):
         for module in (torch.cuda.random, torch.cuda.graphs, torch.cuda):
             if module is torch.cuda or hasattr(module, name):
                 setattr(module, name, _distinct(value))
-    torch._C._host_emptyCache = _returning(None)
+    for name in ("_host_emptyCache", "_set_cached_tensors_enabled", "_cuda_CUDAAllocator_AllocatorState"):
+        setattr(torch._C, name, _returning(None))
     torch.backends.cuda.is_built = _returning(True)
-    torch.UntypedStorage.clone = _clone_storage
+    torch.UntypedStorage.clone, torch.UntypedStorage.to = _clone_storage, _move_storage
     torch.nn.RNNBase.check_input = _check_rnn_input
-    _rnn_cells.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
-    _rnn_cells.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
+    _kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
+    _kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
+    for library_name, overload in product(("cudnn", "miopen"), ("", ".Tensor")):
+        _kernels.impl(f"_use_{library_name}_ctc_loss{overload}", _returning(False), "CUDA")
     return state

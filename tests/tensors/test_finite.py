@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from surefoot import NonFiniteError, all_finite, enforce_finite
+from tests.devices import not_on_standin
 
 NAN, INF = math.nan, math.inf
 REAL = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
@@ -70,6 +71,7 @@ def test_conjugate_with_a_bad_imaginary_part():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr])
+@not_on_standin
 def test_sparse_tensors_give_the_dense_index(layout):
     def sparse(dense):
         return dense.to_sparse(layout=layout, blocksize=(2, 2) if layout == torch.sparse_bsr else None)

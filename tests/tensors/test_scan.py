@@ -9,6 +9,7 @@ from torch import nn
 from surefoot import NonFiniteError, all_finite, enforce_finite
 from surefoot._distributed.ranks import Ranks, collective_device
 from surefoot._tensors import scan
+from tests.devices import not_on_standin
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.float8_e5m2, torch.complex64, torch.int32]
@@ -52,6 +53,7 @@ def test_square_sum_reads_every_floating_value_once(kinds):
     assert float(scan.finite_check_sum(tensors)) == 0
 
 
+@not_on_standin
 def test_unusual_tensors_are_read_or_passed_over():
     tensors = [Opaque(2.0), torch.eye(3).to_sparse(), torch.empty(9, device="meta"), nn.UninitializedParameter()]
     assert float(scan.square_sum(tensors)) == pytest.approx(4 + 3)

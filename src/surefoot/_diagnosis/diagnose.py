@@ -47,7 +47,7 @@ def diagnose(
 
     A healthy step runs once. A faulty one is repeated, and then run on parts of the batch to find the
     samples: at most 34 + 6 * ceil(log2(batch size)) runs in all. On an accelerator, a run that shows something new
-    is made two to four times, which saves a sync for each operation. Compiled code runs eagerly meanwhile. If
+    is made two to six times, which saves a sync for each operation. Compiled code runs eagerly meanwhile. If
     the step communicates, as that of a sharded model does, all ranks must call this together.
     """
     require_loss_fn(loss_fn)

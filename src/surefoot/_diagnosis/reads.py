@@ -1,7 +1,8 @@
 """Answers a trace's questions about values. On an accelerator, each would otherwise be a sync."""
 
 import math
-from collections.abc import Hashable, Iterator, Set
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,63 +35,73 @@ class Reads:
     def any(self, elements: Tensor, question: Hashable) -> bool:
         return self.flags(elements.any(), question)[0]
 
-    def mispredicted(self) -> set[int]:
-        """Return the numbers of the operations that have had a wrong answer."""
-        return set()
+    def were_right(self) -> bool:
+        """Return whether every answer so far was right."""
+        return True
 
 
 class PredictedReads(Reads):
     """Predicts the answers, and checks them all with one sync. A trace that had a wrong one must be run again.
 
-    Whether a tensor is finite is known from a survey of the same pass. Any other question is read the first time,
-    and after that gets the answer that it had last, since the layers of a model are alike. The questions about the
-    `doubted` operations are always read.
+    A question gets the answer that it turned out to have in the previous trace. If there was none, a survey tells
+    whether a tensor is finite. Any other question is read the first time, and after that gets the answer that it had
+    last, since the layers of a model are alike.
     """
 
-    def __init__(self, findings: Findings, doubted: Set[int]) -> None:
-        self._findings, self._doubted = findings, doubted
-        self._count = 0
-        #: The running operation, if its answers may be predicted: its number, and which tensors are finite, by id.
-        self._running: tuple[int, dict[int, bool]] | None = None
-        self._op = ""
-        self._answers: dict[Hashable, list[bool]] = {}
-        #: An operation's number, what has yet to be read, and the prediction.
-        self._unchecked: list[tuple[int, Tensor, list[bool]]] = []
-        self._mispredicted: set[int] = set()
+    def __init__(self, findings: Findings, known: dict[Hashable, list[bool]]) -> None:
+        """`known` has the right answers of earlier traces of the same pass, and gets this one's."""
+        self._findings, self._known = findings, known
+        self._number, self._op = -1, ""
+        #: Which tensors of the running operation the survey found finite, by id. None where nothing is predicted.
+        self._surveyed: dict[int, bool] | None = None
+        self._asked: Counter[Hashable] = Counter()
+        self._latest: dict[Hashable, list[bool]] = {}
+        #: A question, what has yet to be read, and the prediction.
+        self._unchecked: list[tuple[Hashable, Tensor, list[bool]]] = []
+        self._were_right = True
 
     @contextmanager
     def about(self, call: Call, copies: dict[int, Tensor], result: Any) -> Iterator[None]:
         self._op, self.subject = call.op.name, None
+        self._asked.clear()
         if is_surveyed(call):
-            number, self._count = self._count, self._count + 1
+            self._number += 1
             tensors = measurable([*(copies.get(id(t), t) for t in call.inputs()), *call.outputs(result)])
-            name, flags = self._findings[number] if number < len(self._findings) else ("", ())
+            name, flags = self._findings[self._number] if self._number < len(self._findings) else ("", ())
             flags = flags if (name, len(flags)) == (self._op, len(tensors)) else (True,) * len(tensors)
-            self._running = (
-                None if number in self._doubted else (number, dict(zip(map(id, tensors), flags, strict=True)))
-            )
+            self._surveyed = dict(zip(map(id, tensors), flags, strict=True))
         try:
             yield
         finally:
-            self._running = None
+            self._surveyed = None
 
     def is_finite(self, tensor: Tensor) -> bool:
-        if self._running is None or (answer := self._running[1].get(id(tensor))) is None:
+        if self._surveyed is None or id(tensor) not in self._surveyed:
             return is_finite(tensor)
-        self._unchecked.append((self._running[0], largest_magnitude(tensor), [answer]))
-        return answer
+        place = list(self._surveyed).index(id(tensor))
+        return self._predict(largest_magnitude(tensor), (self._op, place), [self._surveyed[id(tensor)]])[0]
 
     def flags(self, flags: Tensor, question: Hashable) -> list[bool]:
-        key = self._op, self.subject, question, flags.numel()
-        if self._running and key in self._answers and not flags.is_cpu:
-            self._unchecked.append((self._running[0], flags, self._answers[key]))
-        else:
-            self._answers[key] = flags.flatten().tolist()
-        return self._answers[key]
+        kind = self._op, self.subject, question, flags.numel()
+        if self._surveyed is None or flags.is_cpu:
+            return super().flags(flags, question)
+        if kind not in self._latest and self._key(kind) not in self._known:
+            self._latest[kind] = super().flags(flags, question)
+        self._latest[kind] = self._predict(flags, kind, self._latest.get(kind, []))
+        return self._latest[kind]
 
-    def mispredicted(self) -> set[int]:
+    def were_right(self) -> bool:
         unchecked, self._unchecked = self._unchecked, []
-        for (number, tensor, predicted), values in zip(unchecked, to_lists([t for _, t, _ in unchecked]), strict=True):
-            if predicted != (list(map(math.isfinite, values)) if tensor.is_floating_point() else values):
-                self._mispredicted.add(number)
-        return self._mispredicted
+        for (key, tensor, predicted), values in zip(unchecked, to_lists([t for _, t, _ in unchecked]), strict=True):
+            self._known[key] = list(map(math.isfinite, values)) if tensor.is_floating_point() else values
+            self._were_right &= self._known[key] == predicted
+        return self._were_right
+
+    def _key(self, kind: Hashable) -> Hashable:
+        return self._number, kind, self._asked[kind]
+
+    def _predict(self, unread: Tensor, kind: Hashable, otherwise: list[bool]) -> list[bool]:
+        answer = self._known.get(key := self._key(kind), otherwise)
+        self._asked[kind] += 1
+        self._unchecked.append((key, unread, answer))
+        return answer

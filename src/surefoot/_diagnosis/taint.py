@@ -219,7 +219,7 @@ class InitialTaint:
             else:
                 for indices, number in _nonfinite_numbers(value):
                     place = join(path, ".".join(map(str, indices))) if indices else path
-                    self._add_array(place, torch.tensor(number), sample if axis is None else indices[0])
+                    self._add_array(place, torch.tensor(number, device="cpu"), sample if axis is None else indices[0])
 
     def _add_array(self, path: str, values: Tensor, tag: Tag) -> None:
         self._arrays.append((self._input(path, values, tag), tag, nonfinite_elements(values).flatten()))

@@ -42,7 +42,7 @@ _CONTEXT_LINES = 3
 class Trace(Observer):
     """Follows non-finite values through one replay. With `tries_update`, the update of a healthy one is tried too.
 
-    It changes no result and issues no collective. It counts only if `reads` has mispredicted nothing. After a failure
+    It changes no result and issues no collective. It counts only if its `reads` were right. After a failure
     of its own it logs, and only lets operations through.
     """
 
@@ -111,7 +111,7 @@ class Trace(Observer):
                         return True
             if argument and self._found is None:
                 self._found = self._describe_invalid(argument, self._tracker.sites.of_error(argument.op, error))
-            if self._found is None and self._reads.mispredicted():
+            if self._found is None and not self._reads.were_right():
                 return True
         return self._found is not None
 
@@ -119,7 +119,7 @@ class Trace(Observer):
         if self._found:
             size = None if self.is_refuted else self._tracker.axes.size or None
             self.diagnosis = replace(self._found, batch_size=size)
-        elif not (self._failed or self._reads.mispredicted()):
+        elif not self._failed and self._reads.were_right():
             with self._contained():
                 self.diagnosis = try_update(self._parameters, self._optimizers)
 
@@ -140,7 +140,7 @@ class Trace(Observer):
             raise
         except failures():
             self._failed = True
-            if not self._reads.mispredicted():
+            if self._reads.were_right():
                 logger.warning("Tracing failed, so this step may go unexplained.", exc_info=True)
 
     @contextmanager

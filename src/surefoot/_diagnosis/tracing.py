@@ -13,7 +13,8 @@ from surefoot._replay import Observer, Outcome, Replays
 from surefoot._state.modules import parameters_in
 from surefoot._state.optimizer import parameters_of
 
-_PREDICTED_TRACES = 2
+# Each corrects at least the first wrong answer of the one before. After so many, every answer is read.
+_PREDICTED_TRACES = 4
 
 
 class Tracing:
@@ -36,14 +37,13 @@ class Tracing:
         pattern = survey.pattern, outcome.is_finite
         if reuses and pattern in self._traces and not (tries_update and self._optimizers and outcome.is_finite):
             return self._traces[pattern]
-        doubted: set[int] = set()
+        known: dict[Hashable, list[bool]] = {}
         for _ in range(_PREDICTED_TRACES):
-            trace = self._traced(guess, inputs, tries_update, reads := PredictedReads(survey.findings, doubted))
-            if not reads.mispredicted():
+            trace = self._traced(guess, inputs, tries_update, reads := PredictedReads(survey.findings, known))
+            if reads.were_right():
                 if (found := trace.diagnosis) is None or found.phase != "optimizer":  # a survey sees no update
                     self._traces[pattern] = trace
                 return trace
-            doubted = doubted | reads.mispredicted()
         return self._traced(guess, inputs, tries_update, Reads())
 
     def _traced(self, guess: Guess, inputs: Selection | None, tries_update: bool, reads: Reads) -> Trace:

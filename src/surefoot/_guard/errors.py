@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from surefoot._compat.interception import in_custom_forward
 from surefoot._diagnosis import suspects_of
 from surefoot._guard.passes import Passes
 from surefoot._guard.phases import Phases
@@ -31,7 +32,8 @@ class Errors:
         """Take an error that a bad value has caused for a fault, if this is a training step that may be skipped."""
         step, trains = self._phases.step, self._phases.trains_in_eval_mode or self._components.is_training()
         is_between_batches = step.delimited and step.batch is None
-        if is_between_batches or not (self._may_skip and trains and torch.is_grad_enabled()):
+        has_gradients = torch.is_grad_enabled() or in_custom_forward()  # such as a reentrant checkpoint's
+        if is_between_batches or not (self._may_skip and trains and has_gradients):
             return False
         if not self._is_ours(recording) or is_handled(error):
             return False

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from surefoot._compat.subclasses import map_inner_tensors
 from surefoot._state.buffers import overwrite
@@ -34,7 +35,7 @@ def copy_tree_with(copy_tensor: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """Copy a tree. `copy_tensor` gets ordinary tensors alone, since a subclass's own `to` may not copy."""
 
     def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and not leaf.is_meta:  # an offloaded weight has no values here
+        if isinstance(leaf, Tensor) and not (is_lazy(leaf) or leaf.is_meta):  # an offloaded weight is meta
             return map_inner_tensors(lambda inner: copy_tensor(inner.detach()), local(leaf))
         return copy.copy(leaf) if isinstance(leaf, (np.ndarray, set)) else leaf
 

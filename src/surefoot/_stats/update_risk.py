@@ -23,8 +23,9 @@ _NUMBERS = (int, float)
 def is_understood(optimizer: Optimizer, *, is_hooked: bool) -> bool:
     """Return whether the optimizer's arithmetic is known, with nothing but the guard hooked around it."""
     kind = type(optimizer)
-    is_known = kind in (SGD, Adam, AdamW) or kind.__module__.startswith(_OTHER_ADAMS)
-    return is_known and step_hook_count(optimizer) == _GUARD_HOOKS * is_hooked
+    if kind in (SGD, Adam, AdamW):
+        return step_hook_count(optimizer) == _GUARD_HOOKS * is_hooked
+    return kind.__module__.startswith(_OTHER_ADAMS) and not step_hook_count(optimizer)  # the guard wraps their `step`
 
 
 def has_unsafe_hparams(optimizer: Optimizer, *, half: bool) -> bool:

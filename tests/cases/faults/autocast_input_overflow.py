@@ -8,7 +8,7 @@ EXPECTED = {"phase": "forward", "op": ["_to_copy"], "samples": [5], "module": "0
 
 
 def loss_fn(model, batch):
-    with torch.autocast("cpu", dtype=torch.float16):
+    with torch.autocast(torch.get_default_device().type, dtype=torch.float16):
         out = model(batch[0])  # culprit
     return F.mse_loss(out.float(), batch[1])
 

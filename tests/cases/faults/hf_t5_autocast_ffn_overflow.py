@@ -13,7 +13,7 @@ EXPECTED = {
 
 
 def loss_fn(model, batch):
-    with torch.autocast("cpu", dtype=torch.float16):
+    with torch.autocast(torch.get_default_device().type, dtype=torch.float16):
         return model(**batch).loss
 
 

@@ -8,7 +8,7 @@ EXPECTED = None
 
 
 def loss_fn(model, batch):
-    with torch.autocast("cpu", dtype=torch.bfloat16):
+    with torch.autocast(torch.get_default_device().type, dtype=torch.bfloat16):
         out = model(batch[0])
     return F.mse_loss(out.float(), batch[1])
 

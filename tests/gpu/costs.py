@@ -17,7 +17,6 @@ from surefoot import Guard
 from tests.devices import counted_syncs, kernels_of, peak_bytes_of
 
 BAD_SAMPLE = 2
-FAULTS = ("input", "forward", "backward", "weight")
 
 
 class Cost(NamedTuple):
