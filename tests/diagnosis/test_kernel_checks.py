@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from surefoot._replay.kernel_checks import InvalidIndexError, arguments_checked
+from tests.devices import counted_syncs
 
 X = torch.arange(12.0).view(4, 3)
 ROWS = X[:2].clone()
@@ -53,6 +54,19 @@ def test_the_check_agrees_with_the_kernel(call, values):
     is_refused = error_of(call, indices := torch.tensor(values)) is not None
     with arguments_checked():
         assert isinstance(error_of(call, indices), InvalidIndexError if is_refused else type(None))
+
+
+@pytest.mark.gpu
+def test_on_an_accelerator_indexing_is_checked_with_one_sync_and_no_failed_kernel():
+    x, good, bad = X.cuda().requires_grad_(), torch.tensor([0, -4]).cuda(), torch.tensor([0, 4]).cuda()
+
+    def run():
+        with arguments_checked():
+            sum(x[indices].sum() for indices in [good] * 50 + [bad]).backward()
+
+    with counted_syncs() as syncs, pytest.raises(InvalidIndexError, match=r"index was given 4, which is out of range"):
+        run()
+    assert syncs.total() == 1
 
 
 def test_a_sparse_tensor_which_torch_does_not_check_is_checked_too():

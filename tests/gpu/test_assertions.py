@@ -1,6 +1,7 @@
 """A kernel's failed check is an exception on the CPU, and ends the process on CUDA. No step or replay may meet one."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -89,6 +90,21 @@ def test_the_search_for_samples_gives_no_kernel_an_index_out_of_range(device, mi
         batch["edges"] = torch.randint(16 if mix is edges else 1, (2, 40)).to(device)
     for batch in guard.watch(batches):
         update(optimizer, mix(model(batch["x"] / batch["x"].norm(dim=1, keepdim=True)), batch).square().mean())
+    assert [(i.step, i.diagnosis.op, i.diagnosis.samples) for i in guard.incidents] == [(2, "div", [3])]
+
+
+class OnAnotherThread(nn.Linear):
+    def forward(self, x):
+        h = super().forward(x / x.norm(dim=1, keepdim=True))
+        with ThreadPoolExecutor(1) as pool:
+            return h.square().mean() + pool.submit(lambda: h[torch.arange(16, device=h.device)].mean()).result()
+
+
+def test_nor_one_on_another_thread_where_nothing_is_checked(device):
+    model = OnAnotherThread(8, 4).to(device)
+    optimizer, guard = guard_of(model)
+    for x in guard.watch([rows(device, is_bad=step == 2) for step in range(4)]):
+        update(optimizer, model(x))
     assert [(i.step, i.diagnosis.op, i.diagnosis.samples) for i in guard.incidents] == [(2, "div", [3])]
 
 

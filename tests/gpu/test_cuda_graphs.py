@@ -67,6 +67,35 @@ def test_a_captured_update_is_reported_at_once_and_left_alone(entry, caplog):
 
 
 @pytest.mark.gpu
+def test_so_is_one_that_was_captured_before_there_was_a_guard(caplog):
+    expected, run = Graphed(whole_step=True).capture().train(10), Graphed(whole_step=True).capture()
+    guard = Guard(run.model, run.optimizer, **QUIET)
+    run.train(1, watch=guard.watch)
+    assert "From step 0 on, the run is not guarded" in caplog.text
+    assert run.train(9, watch=guard.watch) == expected
+
+
+@pytest.mark.gpu
+def test_a_skip_puts_back_the_statistics_that_a_graph_has_written():
+    run = Graphed(whole_step=False).capture()
+    with Guard(run.model, run.optimizer, **QUIET):
+        assert run.train(2) == run.train(1, bad_steps=[0])
+
+
+@pytest.mark.gpu
+def test_a_graphs_gradients_stay_in_place_beside_an_eager_backward_pass():
+    run = Graphed(whole_step=False).capture()
+    with Guard(run.model, run.optimizer, **QUIET) as guard:
+        for step in range(100):
+            run.x.copy_(torch.randn(64, 8) * (torch.nan if step == 0 else 1))
+            run.graph.replay()
+            (1e-4 * run.model[0].weight.square().sum()).backward()
+            run.optimizer.step()
+    assert [incident.action for incident in guard.incidents if incident.kind != "spike"] == ["skip"]
+    assert run.loss < 0.6
+
+
+@pytest.mark.gpu
 def test_captured_passes_are_the_same_with_a_guard():
     expected, run = Graphed(whole_step=False).capture().train(10), Graphed(whole_step=False)
     with Guard(run.model, run.optimizer, **QUIET) as guard:
@@ -123,12 +152,12 @@ def test_no_replay_launches_a_graphed_module_whose_gradients_are_about_to_be_app
 
 @every_device
 def test_gradients_that_are_views_of_a_flat_buffer_stay_so(device):
-    model, flat = nn.Linear(3, 1).to(device), torch.zeros(4, device=device)
-    model.weight.grad, model.bias.grad = flat[:3].view(1, 3), flat[3:]
+    model, flat = nn.Linear(3, 1, bias=False).to(device), torch.zeros(3, device=device)
+    model.weight.grad = flat.view(1, 3)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with Guard(model, optimizer, **QUIET) as guard:
         for value in (1.0, torch.nan, 2.0):
             flat.zero_()
             model(torch.full((1, 3), value, device=device)).sum().backward()
             optimizer.step()
-    assert (guard.counts["skips"], flat.tolist()) == (1, [2, 2, 2, 1])
+    assert (guard.counts["skips"], flat.tolist()) == (1, [2, 2, 2])

@@ -1,6 +1,7 @@
 """torch.compile, NCCL and cuDNN. Elsewhere than on a GPU, the nearest thing runs, so that these tests stay right."""
 
 import math
+import threading
 from contextlib import nullcontext
 
 import pytest
@@ -102,6 +103,7 @@ def test_an_rnns_dropout_goes_on_as_if_there_had_been_no_replay(checks_gradients
     def train(replays):
         torch.manual_seed(0)
         model = Recurrent().cuda()
+        model.head.bias.register_hook(lambda _: threading.current_thread() and None)  # as logging does
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         with Guard(model, optimizer, replays=replays, **QUIET) as guard:
             for step in range(6):

@@ -32,9 +32,10 @@ from surefoot._compat.heap import instances_of
 from surefoot._compat.subclasses import is_fake
 from surefoot._distributed.parallel import DataParallel, unsupported_set_up
 from surefoot._guard import Guard, StepController, attach
+from surefoot._guard.cuda_graphs import CAPTURED
 from surefoot._guard.global_hooks import listener_of
 from surefoot._guard.guard import guard_of, observers
-from surefoot._guard.hooks import CAPTURED, Hooks
+from surefoot._guard.hooks import Hooks
 from surefoot._patching import PatchGroup, own_calls
 from surefoot._recording import recorder
 from surefoot._state.optimizer import inner_optimizers, parameters_of

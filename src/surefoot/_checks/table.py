@@ -49,7 +49,7 @@ CHECKS = (
     Check(spikes.gradient_spike, When.UPDATE),
     Check(partial(loss.jump, CAUSES), When.UPDATE),
     Check(fp16.scaler_is_stuck, When.UPDATE, needs=attrgetter("scaler")),
-    Check(silent.stale_gradients, When.SAMPLE),
+    Check(silent.stale_gradients, When.SAMPLE, needs=lambda run: not run.runs_in_graph),
     Check(silent.replicas_differ, When.SAMPLE, needs=lambda run: run.ranks.size > 1),
     Check(silent.not_in_optimizer, When.SAMPLE),
     Check(silent.standing_still, When.SAMPLE),

@@ -1,4 +1,4 @@
-"""What CUDA does differently from the other devices: graph capture, and the seed of cuDNN's RNN dropout."""
+"""What is particular to CUDA: graph capture, scarce memory, and the seed of cuDNN's RNN dropout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +11,11 @@ from torch import Tensor, nn
 def is_capturing() -> bool:
     """Return whether kernels go into a CUDA graph. A sync would abort it, and a kernel of ours would stay in it."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_large_share_of_memory(tensor: Tensor) -> bool:
+    """Return whether a few copies of a tensor would raise the peak of a GPU's memory by more than a tenth."""
+    return tensor.is_cuda and tensor.nbytes > 2**20 and tensor.nbytes > torch.cuda.memory_allocated(tensor.device) / 32
 
 
 def set_rng_state(backend: Any, state: Tensor, index: int) -> None:

@@ -56,15 +56,24 @@ def accumulating_leaf() -> Tensor | None:
     return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
 
 
-def leaves_of(root: Tensor) -> list[Tensor]:
-    """Return the tensors to which a backward pass from `root` would give a gradient."""
+def _nodes_of(root: Tensor) -> set[Any]:
     seen: set[Any] = {None}
     pending = [root.grad_fn]
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen - {None}
+
+
+def leaves_of(root: Tensor) -> list[Tensor]:
+    """Return the tensors to which a backward pass from `root` would give a gradient."""
+    return [node.variable for node in _nodes_of(root) if hasattr(node, "variable")]
+
+
+def has_nodes_outside(root: Tensor, numbers: range) -> bool:
+    """Return whether a graph has nodes with other numbers. Each thread numbers its own."""
+    return any(node._sequence_nr() not in numbers for node in _nodes_of(root) if not hasattr(node, "variable"))
 
 
 @contextmanager

@@ -25,7 +25,9 @@ def hooks_on(owner: nn.Module | Tensor) -> list[Callable[..., Any]]:
 
 def other_threads_may_draw() -> bool:
     """Return whether a thread is running that is not known to leave the global random number generators alone."""
-    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    # Autograd's thread for a GPU is listed as a dummy once a hook has logged from it, and for good.
+    started = (thread for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread")
+    others = (thread for thread in started if thread.ident != threading.get_ident())
     return any(package_of(getattr(thread, "_target", None) or type(thread)) not in _THREAD_OWNERS for thread in others)
 
 

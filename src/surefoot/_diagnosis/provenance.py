@@ -226,4 +226,6 @@ def nonfinite_elements(tensor: Tensor) -> Tensor:
     """Return where a tensor is NaN or infinite."""
     if tensor.dtype.itemsize == 1:
         tensor = tensor.float()
-    return (tensor * 0).bool()  # several times faster than isfinite
+    if tensor.is_cpu or tensor.is_complex():
+        return (tensor * 0).bool()  # several times faster than isfinite
+    return tensor.lt(math.inf).logical_and_(tensor > -math.inf).logical_not_()  # with no temporary of its size

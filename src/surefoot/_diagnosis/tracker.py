@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surefoot._compat.cuda import is_large_share_of_memory
 from surefoot._compat.dispatch import Call, dense_parts, is_dense, tensors_in
 from surefoot._diagnosis.attribution import Attribution, TaintedInput, surviving_samples
 from surefoot._diagnosis.provenance import (
@@ -223,4 +224,5 @@ def _needs_experiment(inputs: list[TaintedInput], tensors: list[Tensor]) -> bool
         return False  # their values cannot be replaced
     source, is_small = inputs[0].source, all(tensor.numel() <= _SMALL_ELEMENTS for tensor in tensors)
     is_young = source.age <= (_MAX_TESTED_AGE_IF_SMALL if is_small else _MAX_TESTED_AGE)
+    is_young = is_young and not any(map(is_large_share_of_memory, tensors))  # an experiment needs copies
     return len(inputs) > 1 or is_young or source.origin.kind is Kind.DELIBERATE

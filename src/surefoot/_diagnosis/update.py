@@ -5,8 +5,9 @@ import logging
 import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, groupby
 from typing import Any
 
 import torch
@@ -23,13 +24,13 @@ from surefoot._replay.draws import drawing_from
 from surefoot._state.optimizer import state_tensors, updated_parameters
 from surefoot._state.rng import RNGState
 from surefoot._tensors.layouts import dtype_name, local
-from surefoot._tensors.scan import all_tensors_finite, is_finite
+from surefoot._tensors.scan import DeferredScalar, all_tensors_finite, finite_check_sum, is_finite, read
 from surefoot._tensors.summaries import summarize
 
 logger = logging.getLogger("surefoot")
 
 # Of the parameters. Each is copied with its gradient and its state.
-_COPIED_SHARE = 1 / 16
+_COPIED_SHARE = 1 / 32
 
 
 def _members(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Tensor]]:
@@ -70,14 +71,16 @@ def try_update(parameters: dict[str, Tensor], optimizers: Sequence[Optimizer]) -
         gradients = [parameter.grad for _, parameter in _members(optimizer) if parameter.grad is not None]
         # Non-finite gradients that the trace did not report are another rank's, and an update needs a gradient.
         if gradients and all_tensors_finite(gradients):
-            harms = (_first_harm(part, names) for part in _parts(optimizer))
+            parts = list(_parts(optimizer))
+            suspects = compress(parts, map(math.isnan, read([_check_sum(_updated(part)) for part in parts])))
+            harms = (_first_harm(part, names) for part in suspects)
             if harm := next(filter(None, harms), None):
                 return harm
     return None
 
 
 def _first_harm(optimizer: Optimizer, names: dict[int, str]) -> Diagnosis | None:
-    if (clone := _updated(optimizer)) is None or _is_finite(clone):
+    if (clone := _updated(optimizer)) is None:
         return None
     for (group, parameter), (_, updated) in zip(_members(optimizer), _members(clone), strict=True):
         after = {**_state(clone, updated), "": updated}
@@ -104,13 +107,16 @@ def _parts(optimizer: Optimizer) -> Iterator[Optimizer]:
             yield part
 
 
-def _is_finite(optimizer: Optimizer) -> bool:
-    return all_tensors_finite([*updated_parameters([optimizer]), *state_tensors(optimizer)])
+def _check_sum(optimizer: Optimizer | None) -> DeferredScalar:
+    """Return NaN if a parameter or some state is not finite, and otherwise 0."""
+    return finite_check_sum([*updated_parameters([optimizer]), *state_tensors(optimizer)]) if optimizer else 0.0
 
 
 def update_stays_finite(optimizer: Optimizer) -> bool:
     """Return whether an update on copies, from the gradients as they are, leaves parameters and state finite."""
-    return all(clone is not None and _is_finite(clone) for clone in map(_updated, _parts(optimizer)))
+    with suppress(torch.OutOfMemoryError):
+        return not any(read([_check_sum(clone) if clone else math.nan for clone in map(_updated, _parts(optimizer))]))
+    return False
 
 
 def _updated(optimizer: Optimizer) -> Optimizer | None:
@@ -118,6 +124,8 @@ def _updated(optimizer: Optimizer) -> Optimizer | None:
         with own_calls, drawing_from(RNGState.capture()):
             clone = _copy_optimizer(optimizer, {})
             clone.step()
+    except torch.OutOfMemoryError:
+        raise
     except failures() as error:
         logger.info("The update of %s cannot be tried on copies: %r", type(optimizer).__name__, error)
         return None

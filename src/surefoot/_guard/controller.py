@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from surefoot._guard.boundaries import AroundBatches, BetweenUpdates
+from surefoot._guard.cuda_graphs import GraphLaunches
 from surefoot._guard.errors import Errors
 from surefoot._guard.passes import Passes
 from surefoot._guard.phases import Phases
@@ -29,6 +30,7 @@ class StepController:
         self.state, self.actions, self.warnings = phases.state, phases.actions, phases.warnings
         self.batches = AroundBatches(phases, BetweenUpdates(phases))
         self.passes = Passes(phases, self.batches)
+        self.graphs = GraphLaunches(phases, self.batches)
         self.errors = Errors(phases, self.passes)
 
     def update(

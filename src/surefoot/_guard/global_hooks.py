@@ -1,10 +1,12 @@
-"""Wraps the parts of torch that have no hooks: the backward pass, `GradScaler` and the schedulers.
+"""Wraps the parts of torch that have no hooks: the backward pass, `GradScaler`, the schedulers and CUDA graphs.
 
 That is how a guard finds the loss, the scaler and the schedulers by itself. The wrappers are shared by all guards,
 and are removed when the last one has been closed or collected.
 """
 
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -32,6 +34,7 @@ class Listener(Protocol):
 
     def outer(self, optimizer: Any) -> Optimizer | None: ...
     def close(self) -> None: ...
+    def give_up(self) -> None: ...
     def scaler_step(self, step: Callable[[], Any], scaler: GradScaler, optimizer: Optimizer) -> Any: ...
     def holds(self, scheduler: LRScheduler, metric: Any) -> bool: ...
 
@@ -175,6 +178,20 @@ def _scheduler_step(step: Callable[..., None], scheduler: LRScheduler, *args: An
     return None
 
 
+def _launch_graph(launch: Callable[..., None], graph: object) -> None:
+    """The graphs that torch launches, for compiled code or a graphed module, are parts of passes that are seen."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    if own_calls.depth or next(name for name in callers if not name.startswith("surefoot.")).startswith("torch."):
+        return launch(graph)
+    started = [(listener, listener.controller.graphs.starting(graph)) for listener in PATCHES.listeners()]
+    launch(graph)
+    with recorder.paused():
+        for listener, has_updated in started:
+            if has_updated():
+                listener.give_up()
+    return None
+
+
 def _in_subclasses(handler: Callable[..., Any]) -> Installer:
     """A subclass may override a method without calling its parent's."""
 
@@ -194,6 +211,7 @@ PATCHES: PatchGroup[Listener] = PatchGroup(
     backward=around_eagerly(_backward),
     total_norm=around(_total_norm),
     clip=around(_clip),
+    launch_graph=around_eagerly(_launch_graph),
     scale=_in_subclasses(_scale),
     scaler_step=_in_subclasses(_scaler_step),
     scaler_update=_in_subclasses(_scaler_update),

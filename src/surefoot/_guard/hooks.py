@@ -20,6 +20,7 @@ from surefoot._compat.cuda import is_capturing
 from surefoot._compat.deepspeed import ZeRO
 from surefoot._guard import global_hooks
 from surefoot._guard.controller import StepController, Update
+from surefoot._guard.cuda_graphs import CAPTURED
 from surefoot._guard.errors import GUARDED
 from surefoot._patching import wrap
 from surefoot._recording import recorder
@@ -28,10 +29,6 @@ from surefoot._state.optimizer import gradients_of, inner_optimizers, parameters
 from surefoot._stats.pre_clip import Clipped
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-CAPTURED = (
-    "optimizer.step() is captured in a CUDA graph, which no hook can see or withhold. "
-    "To guard it, capture only the forward and backward passes."
-)
 
 
 class _Rejected(BaseException):
@@ -105,6 +102,11 @@ class Hooks:
             GUARDED.difference_update(filter(None, (reference() for reference in self._outer)))
         self.controller.close()
         self._undo.close()
+
+    def give_up(self) -> None:
+        """Leave alone a run whose updates are in a CUDA graph."""
+        self.controller.give_up(CAPTURED)
+        self.close()
 
     def _wrap_step(self, optimizer: Optimizer) -> Callable[[], None]:
         return wrap(optimizer, "step", functools.partial(self._step, self._outer[ref(optimizer)]))
@@ -190,8 +192,7 @@ class Hooks:
     def _begin(self, optimizer: Optimizer, **how: bool) -> bool:
         """Run the controller's update as far as the optimizer's own part, and return whether that may run."""
         if is_capturing():
-            self.controller.give_up(CAPTURED)
-            self.close()
+            self.give_up()
             return True
         if (key := ref(optimizer)) in self._running:  # one that raised where no wrapper saw it
             self._abort(key)

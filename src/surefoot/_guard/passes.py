@@ -91,13 +91,15 @@ class Passes:
         if backward.starts_afresh and step.gradients is not None:
             self._forget_cleared_passes()
         if step.gradients is None:
+            self._components.has_static_gradients = backward.found_gradients
             step.inherits_gradients = not (backward.starts_afresh or self._components.parallel.sharding.hides_gradients)
         else:
             backward.continue_from(step.gradients)
         if micro_batch.gradients is not None:
             micro_batch = self._next_micro_batch()
         phases.pre_clip.measure(backward, step, micro_batch)
-        if loss is not None:
+        is_part_of_loss = self._components.runs_in_graph and self._components.has_static_gradients
+        if loss is not None and not is_part_of_loss:
             micro_batch.loss = as_scalar("loss", loss)
             self._keep_recording(micro_batch, "loss", loss)
         return True

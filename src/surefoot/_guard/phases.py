@@ -84,6 +84,7 @@ class Phases:
             self.actions.prepare_step()
         if exact:
             self.backup.save(exact=True)
+        self.components.has_static_gradients = True
         self.step = StepState(self.state.counts["steps"], ACCUMULATING, delimited, micro_batches=[MicroBatch()])
 
     def accumulate_again(self) -> None:
@@ -117,8 +118,6 @@ class Phases:
     def check_update(self, optimizer: Optimizer, *, overflow: bool = False) -> bool:
         """Return whether the update may go ahead. This is the step's one sync and one collective."""
         step, key = self.step, ref(optimizer)
-        if step.gradients is None and step.phase is ACCUMULATING and self.components.gradients():
-            self.components.has_static_gradients = True
         if self.components.ranks.size > 1 and self.lone.is_alone(step, updates=True):
             return self._check_alone(optimizer, overflow=overflow)
         history = self.checks.history_of(optimizer)

@@ -14,6 +14,7 @@ PATCHES = {
         "torch.amp:GradScaler.step": "scaler_step",
         "torch.amp:GradScaler.update": "scaler_update",
         "torch.optim.lr_scheduler:LRScheduler.step": "scheduler_step",
+        "torch:cuda.CUDAGraph.replay": "launch_graph",
     },
     "recording": {
         "torch.nn:Module.__call__": "module_call",

@@ -1,17 +1,15 @@
-"""Makes a kernel's checks of its arguments before it runs. On CUDA they are assertions, and one ends the process.
-
-Each check syncs the device.
-"""
+"""Makes a kernel's checks of its arguments before it runs. On CUDA they are assertions, and one ends the process."""
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from surefoot._compat.dispatch import Call, OpDispatchMode, is_dense
+from surefoot._tensors.transfers import to_lists
 
 PROBABILITY, _NOT_NEGATIVE = "between 0 and 1", "at least 0"
 _WEIGHTS = "finite and at least 0, with a positive sum"
@@ -53,8 +51,41 @@ class InvalidIndexError(IndexError, RuntimeError):
     """On the CPU, some kernels raise the one and some the other."""
 
 
-def check_arguments(call: Call) -> None:
-    """Raise if a kernel would reject the values that it is about to be given."""
+class KernelChecks:
+    """The checks of one pass. Each syncs the device, but for those of indexing, of which a pass may do much."""
+
+    def __init__(self) -> None:
+        #: An operation, the bounds of some of its indices, and their extremes.
+        self._unread: list[tuple[str, int, int, Tensor]] = []
+
+    def checked(self, call: Call) -> Call:
+        """Raise if a kernel would reject its arguments, or return a call that it accepts and leave that to `verify`."""
+        _check_values(call)
+        name = call.op.name
+        if not (call.op.is_builtin and name in _INDICES and all(map(is_dense, call.inputs()))):
+            return call
+        ranges = [each for each in _INDICES[name](call.named) if each.indices.numel()]
+        self._unread += [(name, start, end, torch.stack(indices.aminmax())) for indices, start, end in ranges]
+        if name not in _INDEXING or not all(start < end and not indices.is_cpu for indices, start, end in ranges):
+            self.verify()
+            return call
+
+        def clamped(tensor: Tensor) -> Tensor:
+            own = [each for each in ranges if each.indices is tensor]
+            return tensor.clamp(max(r.start for r in own), min(r.end for r in own) - 1) if own else tensor
+
+        return call.replace(clamped)
+
+    def verify(self) -> None:
+        """Raise if an index has been out of range."""
+        unread, self._unread = self._unread, []
+        for (op, start, end, _), (low, high) in zip(unread, to_lists([each[-1] for each in unread]), strict=True):
+            if low < start or high >= end:
+                value = low if low < start else high
+                raise InvalidIndexError(f"{op} was given {value}, which is out of range ({start} to {end - 1}).")
+
+
+def _check_values(call: Call) -> None:
     for name, requirement in _REQUIREMENTS.get(call.op.name, {}).items():
         tensor = call.named.get(name)
         is_output = name == "self" and "p" in call.op.arguments  # it only gives the shape
@@ -63,18 +94,15 @@ def check_arguments(call: Call) -> None:
             if invalid.any():
                 label = "input" if name == "self" else name
                 raise InvalidArgumentError(InvalidArgument(call.op.name, label, tensor, invalid, requirement))
-    if call.op.is_builtin and (find_ranges := _INDICES.get(call.op.name)) and all(map(is_dense, call.inputs())):
-        _check_ranges(call.op.name, [each for each in find_ranges(call.named) if each.indices.numel()])
 
 
-def arguments_checked() -> AbstractContextManager[Any]:
-    """Return a context in which every operation is checked."""
-
-    def checked(call: Call) -> Any:
-        check_arguments(call)
-        return call.run()
-
-    return OpDispatchMode(checked)
+@contextmanager
+def arguments_checked() -> Iterator[None]:
+    """Check every operation of the block."""
+    checks = KernelChecks()
+    with OpDispatchMode(lambda call: checks.checked(call).run()):
+        yield
+    checks.verify()
 
 
 class _Range(NamedTuple):
@@ -86,16 +114,6 @@ class _Range(NamedTuple):
 
 
 _Ranges = Iterator[_Range]
-
-
-def _check_ranges(op: str, ranges: list[_Range]) -> None:
-    if ranges:
-        device = ranges[0].indices.device
-        extremes = torch.stack([torch.stack(each.indices.aminmax()).to(device, torch.long) for each in ranges])
-        for (low, high), (_, start, end) in zip(extremes.tolist(), ranges, strict=True):
-            if low < start or high >= end:
-                value = low if low < start else high
-                raise InvalidIndexError(f"{op} was given {value}, which is out of range ({start} to {end - 1}).")
 
 
 def _subscripts(named: dict[str, Any]) -> _Ranges:
@@ -154,12 +172,15 @@ def _coordinates(named: dict[str, Any]) -> _Ranges:
     yield from (_Range(row, 0, size) for row, size in zip(named["indices"], named["size"], strict=False))
 
 
-_INDICES: dict[str, Callable[[dict[str, Any]], _Ranges]] = {
+#: Their derivatives are among them too, so no kernel of a backward pass gets indices that have not been clamped.
+_INDEXING: dict[str, Callable[[dict[str, Any]], _Ranges]] = {
     **dict.fromkeys(("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"), _subscripts),
     **dict.fromkeys(("gather", "scatter", "scatter_add", "scatter_reduce"), _along_dim),
     **dict.fromkeys(("index_select", "index_add", "index_copy", "index_reduce"), _along_dim),
     "index_fill": _along_dim_from_either_end,
     **dict.fromkeys(("take", "put"), _flat),
+}
+_INDICES: dict[str, Callable[[dict[str, Any]], _Ranges]] = _INDEXING | {
     **dict.fromkeys(("embedding", "embedding_renorm", "_embedding_bag", "_embedding_bag_forward_only"), _rows),
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward", "multi_margin_loss"), _classes),
     "multilabel_margin_loss_forward": lambda named: _classes(named, start=-1),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from surefoot._compat.dispatch import Call
+from surefoot._compat.graph import has_nodes_outside, nodes_made
 from surefoot._distributed.parallel import ParallelModel
 from surefoot._failures import failures, ignoring_failures
 from surefoot._replay.lockstep import Lockstep
@@ -22,7 +23,7 @@ from surefoot._state import optimizer
 from surefoot._tensors.layouts import local
 from surefoot._tensors.losses import checked_loss
 from surefoot._tensors.scan import DeferredScalar, add, deferred, read, square_sum
-from surefoot._tensors.trees import copy_batch
+from surefoot._tensors.trees import batch_tensors, copy_batch
 from surefoot._tensors.upcast import in_float32
 
 
@@ -83,7 +84,7 @@ class Replays:
         self._deadline = time.monotonic() + self._seconds
         #: What has cut the running replay short. The user's code may have caught it.
         self._interruption: Exception | None = None
-        self._needs_graph = False
+        self._needs_graph = self._uses_other_threads = False
 
     def __enter__(self) -> "Replays":
         return self
@@ -135,6 +136,7 @@ class Replays:
                 sandbox.set_gradients_aside(gradients_of)
                 sandbox.substitute(trial.weights(self._context) if trial.weights else ())
                 loss, own = self._passes(trial, step, sandbox, observer, gradients := _GradientNorms())
+                sandbox.checks.verify()
                 if observer:
                     observer.conclude()
                 loss, own, *squares = read([loss, own, *(gradients.total([p]) for p in gradients_of)])
@@ -157,7 +159,10 @@ class Replays:
     ) -> tuple[DeferredScalar, DeferredScalar]:
         """Return the loss, and the square of this rank's own gradient norm."""
         inputs, sharding = (trial.inputs or copy_batch)(step.inputs), self._run.parallel.sharding
+        if self._uses_other_threads and trial.inputs and _shapes(inputs) != _shapes(step.inputs):
+            raise ValueError("kernels on other threads are not checked, so the batch must keep its size")
         squares: list[DeferredScalar] = []
+        first_node = nodes_made()
         on_gradient = None if observer or sharding.gathers or sharding.is_flat else gradients.free
         observer = observer or Observer()
         with observer.watching(inputs):
@@ -168,6 +173,9 @@ class Replays:
                 if self._interruption or isinstance(error, torch.OutOfMemoryError) or not observer.observe_error(error):
                     raise
                 return math.nan, 0.0
+            self._uses_other_threads |= trial.inputs is None and has_nodes_outside(
+                loss, range(first_node, nodes_made())
+            )
             is_wanted = observer.observe_loss(loss)
             if trial.backward and loss.requires_grad and is_wanted:
                 # Isolated flat shards leave the gradients in place, and FSDP2 still averages them.
@@ -216,3 +224,7 @@ class Replays:
         except (ReplayRefused, OutOfStep) as interruption:
             self._interruption = interruption
             raise
+
+
+def _shapes(batch: Any) -> list[torch.Size]:
+    return [tensor.shape for tensor in batch_tensors(batch) if not tensor.is_nested]

@@ -21,7 +21,7 @@ from surefoot._compat.subclasses import local
 from surefoot._patching import own_calls
 from surefoot._replay.cuda_graphs import graphs_refused
 from surefoot._replay.draws import drawing_from, with_own_generator
-from surefoot._replay.kernel_checks import check_arguments
+from surefoot._replay.kernel_checks import KernelChecks
 from surefoot._replay.objects import iterators_kept, objects_kept
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._replay.substitutes import Substitutes, on_storage
@@ -38,7 +38,7 @@ class Sandbox:
         self._undo, self._before = undo, before
         self._parameters = WeakSet(_storages(parameters))
         self._copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
-        self._substitutes = Substitutes()
+        self._substitutes, self.checks = Substitutes(), KernelChecks()
         #: The storages that the step made itself, and those that have been saved.
         self._free_to_write: WeakSet[torch.UntypedStorage] = WeakSet()
         self._saved: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
@@ -90,8 +90,7 @@ class Sandbox:
                 self._save(storage)
         if (self._copies or self._substitutes) and not call.op.is_view:
             call = call.replace(self._on_copy)
-        check_arguments(call)
-        result = call.run()
+        result = self.checks.checked(call).run()
         if not call.op.is_view and call.op.name != "lift_fresh":  # which may wrap an old NumPy array
             self._free_to_write.update(_storages(tensors_in(result)))
         return result

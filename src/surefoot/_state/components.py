@@ -66,8 +66,10 @@ class TrainingComponents(ParallelModel):
 
         self.buffers = SavedBuffers(self.model)
         self.masks = WeightMasks()
-        #: Whether an update has had gradients from no backward pass that Python ran.
-        self.has_static_gradients = False
+        #: False while the gradients are known to have been allocated by this step's own backward pass.
+        self.has_static_gradients = True
+        #: Whether the loop has launched a CUDA graph, whose passes are not seen.
+        self.runs_in_graph = False
         #: Whether the guard records its steps and may replay them.
         self.replays_steps = False
         self._first_parameter = self.leaves()[0]
@@ -179,7 +181,7 @@ class TrainingComponents(ParallelModel):
     def is_static(self, gradient: Tensor) -> bool:
         """Return whether something, such as a CUDA graph or a flat buffer, may rely on a gradient's address."""
         is_ordinary = type(gradient) is Tensor and is_dense(gradient) and not self.parallel.sharding.hides_gradients
-        return is_ordinary and (self.has_static_gradients or gradient.untyped_storage().nbytes() > gradient.nbytes)
+        return is_ordinary and self.has_static_gradients
 
     def drop_gradients(self) -> None:
         """Free the gradients, and zero those that are static."""

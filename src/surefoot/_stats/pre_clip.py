@@ -95,6 +95,7 @@ class BackwardPass:
         self._components, self.is_scaled = components, is_scaled
         self.leaves = components.leaves()
         self._before = gradients_of(self.leaves)
+        self.found_gradients = bool(self._before)
         self._versions = tensor_versions(self._before) if self._before else []
         self._parts: list[DeferredScalar] = []
         #: What must be removed when the pass is over.
