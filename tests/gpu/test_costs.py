@@ -111,7 +111,7 @@ def test_all_finite_syncs_once_however_large_the_values():
 
 
 #: Its weights are too large to be copied at each sample, and take about as much memory as its activations.
-MEDIUM = {"layers": 2, "width": 256, "batch_size": 8, "length": 16, "autocast": None, "clips": False}
+MEDIUM = {"layers": 2, "width": 256, "batch_size": 8, "length": 16, "autocast": None}
 
 
 @pytest.mark.parametrize("fault", ["input", "forward", "backward"])

@@ -15,6 +15,7 @@ from surefoot import Guard, check_gradients
 from surefoot._compat.dispatch import Call
 from surefoot._distributed.ranks import Ranks
 from tests.devices import STANDIN, every_device
+from tests.distributed.launching import with_cpu_streams
 
 QUIET = {"on_fault": "skip", "directory": None}
 
@@ -56,6 +57,7 @@ def test_a_compiled_model_is_guarded(device, mode, accumulate):
 def one_rank(device, tmp_path):
     if device == "cuda" and STANDIN:
         pytest.skip("the stand-in has no collectives")
+    with_cpu_streams()
     dist.init_process_group("nccl" if device == "cuda" else "gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     yield
     dist.destroy_process_group()

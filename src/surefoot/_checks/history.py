@@ -320,17 +320,14 @@ class History:
             return ((p, partial(_change, p, old)) for p, old in pairs if p.requires_grad)
         return self.last_updates()
 
-    def _note_lrs(self, lrs: list[Any], scale: float) -> None:
-        if self.trend.recent and scale > self._lr_scale > 0:
-            raised = (self.rewarmed_lr or self.trend.recent[-1].lr or 0.0) * scale / self._lr_scale
-            self.rewarmed_lr = min(raised, float(lrs[0] or 0.0))
-        self._lr_scale, self._last_lrs = scale, lrs
-
     def note_update(self, step: StepState, lr_scale: float) -> None:
         """Take in an update that has been applied, with what the guard multiplied its learning rate by."""
         metrics = self.metrics
         self.layers.count_update(self._lr)
-        self._note_lrs(self._lrs, lr_scale)
+        if self.trend.recent and lr_scale > self._lr_scale > 0:
+            raised = (self.rewarmed_lr or self.trend.recent[-1].lr or 0.0) * lr_scale / self._lr_scale
+            self.rewarmed_lr = min(raised, float(self._lrs[0] or 0.0))
+        self._lr_scale, self._last_lrs = lr_scale, self._lrs
         self.last_batch = batch = Batch(step)
         if not (self.trend.steps and self.trend.is_starting):
             self.first_batch = batch if self.trend.is_starting and 2 * batch.nbytes <= self._budget(batch) else None

@@ -137,6 +137,7 @@ class StepController:
     def give_up(self, reason: str) -> None:
         """Say that the run can no longer be guarded, and forget its step without touching the device."""
         if not self.state.log.unguarded:
+            self.state.counts["steps"] = self.step.number + 1 if self.step.requested else self.state.counts["steps"]
             self.phases.step = StepState(self.state.counts["steps"], IDLE)
             self.warnings.never_stepped.clear()
             self.actions.warn_of_unguarded_run(reason)

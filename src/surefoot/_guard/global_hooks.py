@@ -103,6 +103,9 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
 def _total_norm(
     total_norm: Callable[..., Tensor], tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> Tensor:
+    if not torch.compiler.is_compiling() and (thread := local.thread) and thread.is_mode_on and not thread.pauses:
+        with thread:  # it would keep a copy of each gradient
+            return _total_norm(total_norm, tensors, norm_type, *args, **kwargs)
     try:
         norm = total_norm(tensors, norm_type, *args, **kwargs)
     except RuntimeError as error:

@@ -120,6 +120,7 @@ class Hooks:
                 thread.clipped = None
                 thread.update_mode()
                 self.controller.phases.pre_clip.note_untouched(clipped, self.controller.phases.step)
+            del clipped  # it holds the gradients, which a fault frees for its replays
         try:
             return step(*args, **kwargs)
         except BaseException:  # no hook is called when a step raises
