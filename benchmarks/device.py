@@ -9,7 +9,8 @@ with suppress(ImportError):  # this torch has CUDA, or there is no compiler
 import torch
 
 from benchmarks.timing import print_table
-from tests.gpu.costs import costs
+from tests.devices import kernels_of
+from tests.gpu.costs import Training
 
 MODEL = {"layers": 12, "width": 96, "batch_size": 8, "length": 32, "vocabulary": 1024}
 SAMPLED, NOT_SAMPLED, FAULTY = 10, 11, 14
@@ -22,11 +23,21 @@ FAULTS = {
 }
 
 
+def measure(step, fault, **settings):
+    """Return the syncs, peak bytes and kernels of one step of a run."""
+    found = []
+    with Training(**MODEL, **settings) as training:
+        for _ in range(step):
+            training.step()
+        kernels = kernels_of(lambda: found.append(training.cost(fault)))
+    return found[0].syncs.total(), found[0].peak_bytes, kernels
+
+
 def row(name, step, fault=None, **settings):
-    plain = costs([None] * 3, guard=None, **MODEL, **settings)[0][-1]
-    cost = costs([None] * step + [fault], guard={}, **MODEL, **settings)[0][-1]
-    syncs, kernels = cost.syncs.total() - plain.syncs.total(), cost.kernels - plain.kernels
-    return name, f"{syncs:,}", f"{kernels:,} to {plain.kernels:,}", f"{cost.peak_bytes / plain.peak_bytes:.2f}"
+    plain_syncs, plain_bytes, plain_kernels = measure(2, None, guard=None, **settings)
+    syncs, peak_bytes, kernels = measure(step, fault, guard={}, **settings)
+    added = f"{syncs - plain_syncs:,}", f"{kernels - plain_kernels:,} to {plain_kernels:,}"
+    return name, *added, f"{peak_bytes / plain_bytes:.2f}"
 
 
 def main() -> None:

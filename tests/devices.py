@@ -64,7 +64,7 @@ def kernels_of(work):
         before = STANDIN.state.kernels
         work()
         return STANDIN.state.kernels - before
-    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as recorded:
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         work()
     return sum("LaunchKernel" in event.name or event.name.startswith("cudaMemcpy") for event in recorded.events())
 

@@ -14,14 +14,13 @@ from torch import nn
 
 from benchmarks.workloads import gpt2
 from surefoot import Guard
-from tests.devices import counted_syncs, kernels_of, peak_bytes_of
+from tests.devices import counted_syncs, peak_bytes_of
 
 BAD_SAMPLE = 2
 
 
 class Cost(NamedTuple):
     syncs: Counter
-    kernels: int
     peak_bytes: int
 
 
@@ -93,10 +92,9 @@ class Training:
         self.optimizer.zero_grad()
 
     def cost(self, fault=None):
-        kernels = []
         with counted_syncs() as syncs:
-            peak = peak_bytes_of(lambda: kernels.append(kernels_of(lambda: self.step(fault))))
-        return Cost(syncs, kernels[0], peak - self._before)
+            peak = peak_bytes_of(lambda: self.step(fault))
+        return Cost(syncs, peak - self._before)
 
 
 def costs(faults, **settings):
