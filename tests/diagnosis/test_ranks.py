@@ -43,6 +43,7 @@ def run_rank(rank, folder):
         ]
         answers[kind] = [one and (one.phase, one.op, one.samples) for one in found]
     torch.save(answers, f"{folder}/{rank}.pt")
+    dist.barrier()  # gloo aborts if one of its threads frees a tensor while Python is exiting
     dist.destroy_process_group()
 
 
