@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -60,6 +61,8 @@ def one_rank(device, tmp_path):
     with_cpu_streams()
     dist.init_process_group("nccl" if device == "cuda" else "gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     yield
+    dist.barrier()
+    time.sleep(0.2)  # gloo's threads need the GIL to free their tensors, and torch 2.6 holds it while it joins them
     dist.destroy_process_group()
 
 
