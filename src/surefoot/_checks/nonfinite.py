@@ -19,7 +19,7 @@ from surefoot._state.components import TrainingComponents
 from surefoot._state.modules import is_ordinary
 from surefoot._state.optimizer import parameters_of
 from surefoot._step import Finding, MicroBatch, StepState
-from surefoot._tensors.scan import all_tensors_finite, has_nan, nonfinite_among, read, square_sum, which_finite
+from surefoot._tensors.scan import all_tensors_finite, has_nan, nonfinite_among, read, square_sum
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import leaves
 
@@ -176,8 +176,8 @@ def _warning_of_nan(components: TrainingComponents, state: _Seen) -> _Seen | Non
 
 
 def _bad_state(components: TrainingComponents, *, updated: bool) -> _Seen | None:
-    state = list(_state(components))
-    bad = [entry for entry, finite in zip(state, which_finite(t for _, _, t in state), strict=True) if not finite]
+    state = nonfinite_among(((name, label), tensor) for name, label, tensor in _state(components))
+    bad = [(name, label, tensor) for (name, label), tensor in state]
     bad += [(name, name, buffer) for name, buffer in components.buffers.damaged()]
     if not bad:
         return None

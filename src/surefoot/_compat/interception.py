@@ -62,7 +62,7 @@ shares_memory: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type:
 
 def is_plain_forward() -> bool:
     """Return False in a backward pass or a graph capture, and under `vmap`, a tracer or a fake mode."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # `is_capturing`, without its call
         return False
     if torch._C._current_graph_task_id() != -1 or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
         return False

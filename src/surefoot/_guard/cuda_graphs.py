@@ -9,6 +9,7 @@ from surefoot._guard.boundaries import AroundBatches
 from surefoot._guard.phases import Phases
 from surefoot._recording import recorder
 from surefoot._state.checksums import checksums
+from surefoot._state.optimizer import parameters_of
 from surefoot._step import UPDATING
 
 CAPTURED = (
@@ -40,7 +41,7 @@ class GraphLaunches:
         """Return a few tensors of each optimizer, of which an update changes at least one."""
         found = []
         for optimizer in self._phases.components.optimizers:
-            for parameter in [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad][-2:]:
+            for parameter in [p for p in parameters_of(optimizer) if p.requires_grad][-2:]:
                 state = optimizer.state.get(parameter, {})
                 found += [parameter, *(value for value in state.values() if isinstance(value, Tensor))]
         return found

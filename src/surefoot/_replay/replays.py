@@ -173,9 +173,8 @@ class Replays:
                 if self._interruption or isinstance(error, torch.OutOfMemoryError) or not observer.observe_error(error):
                     raise
                 return math.nan, 0.0
-            self._uses_other_threads |= trial.inputs is None and has_nodes_outside(
-                loss, range(first_node, nodes_made())
-            )
+            if trial.inputs is None and not self._uses_other_threads:
+                self._uses_other_threads = has_nodes_outside(loss, range(first_node, nodes_made()))
             is_wanted = observer.observe_loss(loss)
             if trial.backward and loss.requires_grad and is_wanted:
                 # Isolated flat shards leave the gradients in place, and FSDP2 still averages them.

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot._compat import foreach
+
 # Tensors are joined on the device first, in pieces of at most this share of their total size.
 _STAGED_SHARE = 1 / 32
 
@@ -29,8 +31,8 @@ def to_host(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
     limit = _STAGED_SHARE * sum(tensor.nbytes for tensor in joinable)
     copies: dict[int, Tensor] = {}
-    for group in _alike(joinable):
-        for piece in _pieces([joinable[index] for index in group], limit):
+    for group in foreach.group(joinable):
+        for piece in _pieces(group, limit):
             parts = torch.cat([tensor.flatten() for tensor in piece]).cpu().split([t.numel() for t in piece])
             copies |= {id(t): part.view(t.shape).clone() for t, part in zip(piece, parts, strict=True)}
     return [copies[id(tensor)] if id(tensor) in copies else tensor.cpu() for tensor in tensors]
