@@ -76,6 +76,19 @@ def test_so_is_one_that_was_captured_before_there_was_a_guard(caplog):
 
 
 @pytest.mark.gpu
+def test_a_graph_that_only_clamps_the_weights_is_no_update():
+    run, clamp = Graphed(whole_step=False).capture(), torch.cuda.CUDAGraph()
+    with torch.no_grad(), torch.cuda.graph(clamp):
+        for parameter in run.model.parameters():
+            parameter.clamp_(-0.01, 0.01)
+    run.model[2].weight.data.fill_(1.0)
+    with Guard(run.model, run.optimizer, **QUIET) as guard:
+        clamp.replay()
+        run.train(3, bad_steps=[1])
+    assert [incident.action for incident in guard.incidents] == ["skip"]
+
+
+@pytest.mark.gpu
 def test_a_skip_puts_back_the_statistics_that_a_graph_has_written():
     run = Graphed(whole_step=False).capture()
     with Guard(run.model, run.optimizer, **QUIET):

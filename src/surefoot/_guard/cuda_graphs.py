@@ -38,10 +38,13 @@ class GraphLaunches:
         return lambda: checksums(witnesses) != before
 
     def _witnesses(self) -> list[Tensor]:
-        """Return a few tensors of each optimizer, of which an update changes at least one."""
+        """Return a few tensors of each optimizer, of which an update changes at least one.
+
+        Its state is preferred, since a graph may change the weights without being an update, as by clamping them.
+        """
         found = []
         for optimizer in self._phases.components.optimizers:
             for parameter in [p for p in parameters_of(optimizer) if p.requires_grad][-2:]:
                 state = optimizer.state.get(parameter, {})
-                found += [parameter, *(value for value in state.values() if isinstance(value, Tensor))]
+                found += [value for value in state.values() if isinstance(value, Tensor)] or [parameter]
         return found
