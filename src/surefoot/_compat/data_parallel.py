@@ -9,13 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
+from surefoot._compat.graph import leaves_of
 from surefoot._compat.heap import instances_of
 from surefoot._compat.probing import Feature
 from surefoot._compat.sharding import Sharding, Tap
 from surefoot._compat.subclasses import local
 from surefoot._patching import wrap
 
-_GROUP_API = attrgetter("post_backward", "reduce_grads", "_partial_reduce_output")
+_GROUP_API = attrgetter("post_backward", "reduce_grads", "all_reduce_grads", "_partial_reduce_output")
+_SYNC_SETTINGS = attrgetter("reduce_grads", "all_reduce_grads")
 _PARAMETER_API = attrgetter("accumulate_unsharded_grad_if_needed", "unsharded_accumulated_grad")
 
 
@@ -55,6 +57,13 @@ class FSDP2(Sharding):
             undo.callback(wrap(group, "post_backward", partial(post_backward, group)))
         return undo
 
+    def sync_settings(self) -> list[tuple[bool, bool]]:
+        return list(map(_SYNC_SETTINGS, self._groups))
+
+    def set_sync_settings(self, settings: list[tuple[bool, bool]]) -> None:
+        for group, (reduces, all_reduces) in zip(self._groups, settings, strict=True):
+            group.reduce_grads, group.all_reduce_grads = reduces, all_reduces
+
     def reshard(self) -> None:
         for module in self._modules:
             module.reshard()
@@ -62,12 +71,19 @@ class FSDP2(Sharding):
     @contextmanager
     def isolated(self) -> Iterator[None]:
         self.reshard()
+        held = [(group, "_partial_reduce_output") for group in self._groups]
+        for parameter in (parameter for group in self._groups for parameter in group.fsdp_params):
+            held += [(parameter, "unsharded_accumulated_grad"), (_unsharded(parameter), "grad")]
+        accumulated = [(owner, name, getattr(owner, name)) for owner, name in held if owner is not None]
+        self.drop_gradients()
         try:
             yield
         finally:
             self.drop_gradients()
             self._end_iteration()
             self.reshard()
+            for owner, name, gradient in accumulated:
+                setattr(owner, name, gradient)
 
     def _end_iteration(self) -> None:
         """Do what the end of a backward pass does, since the replay may not have got that far."""
@@ -126,6 +142,18 @@ class DDPState:
         return wrap(
             self._wrapper, "forward", lambda _, *args, **kwargs: self._wrapper._run_ddp_forward(*args, **kwargs)
         )
+
+    @property
+    def syncs(self) -> bool:
+        """Whether its latest forward pass was one whose gradients are averaged."""
+        return self._wrapper.require_forward_param_sync and self._wrapper.require_backward_grad_sync
+
+    def expect_backward(self, root: Tensor) -> None:
+        """Do what the end of its forward pass does, if it has parameters that `root` depends on."""
+        wrapper = self._wrapper
+        if not set(map(id, wrapper.parameters())).isdisjoint(map(id, leaves_of(root))):
+            finds_unused = wrapper.find_unused_parameters and not wrapper.static_graph
+            wrapper.reducer.prepare_for_backward([root] * finds_unused)
 
     def forget_first_step(self) -> None:
         """Undo the plan to rearrange the buckets after a first step, since their order affects rounding."""

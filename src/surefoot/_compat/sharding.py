@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 from torch import Tensor
 
@@ -31,6 +32,13 @@ class Sharding:
 
     def drop_gradients(self) -> None:
         """Clear what setting `.grad` to None cannot reach."""
+
+    def sync_settings(self) -> object:
+        """Return whether a backward pass now reduces its gradients, for `set_sync_settings`."""
+        return None
+
+    def set_sync_settings(self, settings: Any) -> None:
+        """Have backward passes reduce their gradients as they did at another time."""
 
     def reshard(self) -> None:
         """Free gathered parameters, which would otherwise hide a change to their shards."""

@@ -9,6 +9,7 @@ from surefoot._diagnosis.diagnose import (
     diagnose_step,
     find_samples,
     half_of,
+    layout_of,
     not_repeatable,
 )
 from surefoot._diagnosis.inputs import nan_in_inputs
@@ -21,6 +22,7 @@ __all__ = [
     "diagnose_step",
     "find_samples",
     "half_of",
+    "layout_of",
     "nan_in_inputs",
     "not_repeatable",
     "rejects_a_value",

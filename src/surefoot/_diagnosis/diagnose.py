@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from surefoot._compat.hooks import other_threads_may_draw
-from surefoot._diagnosis.batch_dim import NO_SAMPLES, Guess, infer_layout
+from surefoot._diagnosis.batch_dim import NO_SAMPLES, Guess, Layout, infer_layout
 from surefoot._diagnosis.sample_search import Selection, search_batch
 from surefoot._diagnosis.tracing import Tracing
 from surefoot._distributed.parallel import DataParallel, ParallelModel
@@ -116,6 +116,14 @@ def diagnose_step(
         return replace(again, samples=result.samples, batch_size=layout.size, cause="batch")
     is_model = result.is_everywhere and layout.divides_all(parsed)
     return replace(again, samples=None, cause=again.cause or ("model" if is_model else None))
+
+
+def layout_of(replays: Replays, label: Hashable, guess: Guess) -> Layout:
+    """Return where a step's samples are. If the shapes leave that open, a replay shows it."""
+    is_refuted = (
+        guess.alternative and Tracing(replays, label, ()).trace(guess, tries_update=False, reuses=False).is_refuted
+    )
+    return guess.alternative if guess.alternative and is_refuted else guess.layout
 
 
 def not_repeatable(found: Diagnosis, *, same_inputs: bool) -> Diagnosis:

@@ -36,6 +36,8 @@ def measurable(tensors: Sequence[Tensor]) -> list[Tensor]:
 class Survey(Observer):
     """Watches one replay, and reads all that it has measured at the end."""
 
+    reads_gradients = True
+
     def __init__(self) -> None:
         self._operations: list[tuple[str, int]] = []
         self._magnitudes: list[Tensor] = []

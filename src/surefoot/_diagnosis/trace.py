@@ -46,6 +46,8 @@ class Trace(Observer):
     of its own it logs, and only lets operations through.
     """
 
+    reads_gradients = True
+
     def __init__(
         self,
         model: nn.Module,

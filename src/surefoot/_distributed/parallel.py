@@ -60,6 +60,10 @@ class DataParallel:
         return self._wrappers[0].process_group if self._wrappers else None
 
     @property
+    def has_ddp(self) -> bool:
+        return bool(self._wrappers)
+
+    @property
     def sharded(self) -> bool:
         """Whether a forward pass has collectives, so that every rank must run it equally far and equally often."""
         return self.sharding.gathers
@@ -78,6 +82,20 @@ class DataParallel:
         self.sharding.drop_gradients()
         for hooks in self._comm_hooks:
             hooks.reset()
+
+    def sync_settings(self) -> tuple[list[bool], object]:
+        """Return whether the backward pass that comes next averages its gradients."""
+        return [state.syncs for state in self._states], self.sharding.sync_settings()
+
+    def can_repeat_passes(self) -> bool:
+        return not self.sharding.is_flat and not any(wrapper.static_graph for wrapper in self._wrappers)
+
+    def expect_backward(self, root: Tensor, settings: tuple[list[bool], object]) -> None:
+        """Have a pass from `root`, whose forward pass went past DDP, communicate as `sync_settings` said."""
+        self.sharding.set_sync_settings(settings[1])
+        for state, syncs in zip(self._states, settings[0], strict=True):
+            if syncs:
+                state.expect_backward(root)
 
     def forget_first_step(self) -> None:
         """Undo DDP's plan to rearrange its buckets after a first step, since their order affects rounding."""

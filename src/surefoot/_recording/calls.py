@@ -153,8 +153,8 @@ class Call:
     #: The numbers of the graph nodes that it made with the mode off.
     nodes = range(0)
     _modules: tuple[Any, ...] = ()
-    #: Its result and that result's version, if it is a term of a loss.
-    scalar: tuple[Tensor, int] | None = None
+    #: Those of its results that are terms of a loss, each with its index and its version.
+    scalars: tuple[tuple[Tensor, int, int], ...] = ()
     #: Why a replay of it may differ.
     gap: str | None = None
 

@@ -1,4 +1,4 @@
-"""Whether the user's own code expects an error that is raised now. Only its source shows that."""
+"""Whether the user's own code expects an error that is raised now, or a NaN. Only its source shows that."""
 
 import ast
 import linecache
@@ -11,6 +11,7 @@ from surefoot._recording.frames import is_users
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_NAN_TESTS = {"isnan", "isinf", "isfinite"}
 _CATCH_ALL = {"Exception", "BaseException", "RuntimeError"}
 
 
@@ -32,15 +33,37 @@ def is_handled(error: Exception) -> bool:
     return False
 
 
+def tests_for_nan_before_update() -> bool:
+    """Return whether the user's code, between the call that is running and its optimizer's step, tests for NaN."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if not is_users(frame.f_code.co_filename):
+            continue
+        last = max(end or 0 for _, _, end in frame.f_code.co_lines())
+        nodes = ast.walk(parsed("".join(linecache.getlines(frame.f_code.co_filename))))
+        later = [node for node in nodes if isinstance(node, (ast.stmt, ast.Call)) and line < node.lineno <= last]
+        steps = [node.lineno for node in later if isinstance(node, ast.Call) and "step" in _names(node.func)]
+        for node in later:
+            test = node.test if isinstance(node, ast.If) else node.value if isinstance(node, ast.Assign) else None
+            if test and node.lineno <= min(steps, default=last) and _names(test) & _NAN_TESTS:
+                return True
+        if steps:
+            break
+    return False
+
+
+@lru_cache(maxsize=8)
+def parsed(source: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except SyntaxError:  # the file has been edited
+        return ast.Module([], [])
+
+
 @lru_cache(maxsize=256)
 def _statements_around(source: str, line: int) -> list[ast.AST]:
     """Return the loops, `try` and `with` statements whose bodies hold a line, innermost first, within its function."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # the file has been edited
-        return []
     around: list[ast.AST] = []
-    for node in ast.walk(tree):
+    for node in ast.walk(parsed(source)):
         if isinstance(node, (ast.Try, ast.With, *_LOOPS, *_SCOPES)) and _holds(node.body, line):
             around = [] if isinstance(node, _SCOPES) else [node, *around]
     return around

@@ -110,6 +110,7 @@ def name_inputs(calls: list[Call], given: dict[Value, Any]) -> dict[str, Value |
     moved: dict[Call | None, Value] = {}
     lines: dict[Value, object] = {}
     for call in calls:
+        items = _items_of_lists(call) if call.modules else {}
         for position, read in enumerate(call.reads):
             value = read if read in given else moved.get(read.call)
             if value is None or value in constants:
@@ -118,7 +119,7 @@ def name_inputs(calls: list[Call], given: dict[Value, Any]) -> dict[str, Value |
                 moved[call] = value
                 lines.setdefault(value, None)
             elif lines.get(value) is None:
-                lines[value] = (*call.stack, call.site, *map(id, call.modules), position)
+                lines[value] = (*call.stack, call.site, *map(id, call.modules), items.get(read, position))
     for value, use in lines.items():
         uses[use or value].append(value)
     counts: Counter[str] = Counter()
@@ -132,6 +133,19 @@ def name_inputs(calls: list[Call], given: dict[Value, Any]) -> dict[str, Value |
         counts[name] += 1
         inputs[name if counts[name] == 1 else f"{name}_{counts[name]}"] = values if len(values) > 1 else values[0]
     return inputs
+
+
+def _items_of_lists(call: Call) -> dict[Value, tuple[int, int]]:
+    """Return a key that is the same for one field of all the samples in a list, as a detector's images or boxes."""
+    arguments = [each for each in (*call.args, *call.kwargs.values()) if type(each) in (list, tuple)]
+    lengths = Counter(map(len, arguments))
+    keys = {}
+    for number, samples in enumerate(arguments):
+        fields = list(map(arrays_in, samples))
+        # A lone tuple is more likely an RNN's state.
+        if (type(samples) is list or lengths[len(samples)] > 1) and len(set(map(len, fields))) == 1:
+            keys |= {v: (number, i) for own in fields for i, v in enumerate(own) if isinstance(v, Value)}
+    return keys
 
 
 def _constants(calls: list[Call], given: dict[Value, Any]) -> set[Value]:

@@ -112,6 +112,7 @@ def _checked(check: Function, original: Function) -> Function:
             return original(*args, **kwargs)
         if thread is None or not thread.is_watching():
             is_screened = is_recomputing() and not (own_calls.depth or is_capturing())
+            is_screened |= own_calls.screens and check in (checks.binary_cross_entropy, checks.multinomial)
             return check(None, original, *args, **kwargs) if is_screened else original(*args, **kwargs)
         if thread.outermost:
             return check(thread, original, *args, **kwargs)

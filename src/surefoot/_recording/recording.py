@@ -102,13 +102,16 @@ class Recording(RecordedStep):
     def loss_fn(self, model: nn.Module, inputs: Any) -> Tensor:
         """Run the calls on the modules and parameters that they first ran on, as these are now."""
         plan = self._plan
-        given = plan.given | dict(zip(arrays_in(plan.inputs), arrays_in(inputs), strict=True))
+        present = arrays_in(_kept_items(plan.inputs, inputs, self._samples) if self._samples else plan.inputs)
+        absent = set(arrays_in(plan.inputs)).difference(present)
+        given = plan.given | dict(zip(present, arrays_in(inputs), strict=True))
         if isinstance(model, nn.Module):  # a method other than `forward` has read its module's buffers
             buffers = {id(buffer): buffer for buffer in model.buffers()}
             given |= {v: buffers[id(v.original())] for v in given if v.original and id(v.original()) in buffers}
-        replay = Replay(plan.calls, given, model, redraws=self._redraws)
+        replay = Replay(plan.calls, given, model, redraws=self._redraws, absent=absent)
         if self._result:
             loss = replay.value(self._result)
+            self.terms = replay.terms
         else:
             last = replay.last_values() or [torch.zeros(())]
             loss = next((t for t in reversed(last) if has_nan(t) or (t.numel() == 1 and not is_finite(t))), last[-1])
@@ -130,10 +133,25 @@ class Recording(RecordedStep):
     def place(self) -> str | None:
         """The line that computed the first scalar that is not finite, or else the result. Syncs."""
         calls = ancestors(self._roots)
-        scalars = {call: call.scalar[0] for call in calls if call.scalar and version(call.scalar[0]) == call.scalar[1]}
-        bad = (call for call, finite in zip(scalars, which_finite(scalars.values()), strict=True) if not finite)
+        terms = [(call, term) for call in calls for term, _, then in call.scalars if version(term) == then]
+        are_finite = which_finite(term for _, term in terms)
+        bad = (call for (call, _), is_ok in zip(terms, are_finite, strict=True) if not is_ok)
         stack = next(bad, calls[-1]).stack
         return f"{short_path(stack[-1][0].co_filename)}:{stack[-1][1]}" if stack else None
+
+    def set_loss(self, value: Tensor | None) -> None:
+        """Write a value to the loop's loss tensor, or given None, zero to it and to its terms."""
+        for call in ancestors(self._roots):
+            for term, index, _ in call.scalars:
+                if value is None:
+                    term.data.zero_()
+                elif self._result and (call, index) == (self._result.call, self._result.index):
+                    term.data.copy_(value.detach().view_as(term))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether a replay reads the step's own inputs, and reaches all the parameters that the step did."""
+        return bool(self) and not any(self._missing())
 
     def uses(self, parameters: list[Tensor]) -> bool:
         """Return whether the step reads one of these parameters outside its `modules`."""
@@ -144,12 +162,16 @@ class Recording(RecordedStep):
     def gap(self) -> str | None:
         return next(self._gaps(), None)
 
-    def _gaps(self) -> Iterator[str]:
-        calls, given, _, _ = self._plan
+    def _missing(self) -> Iterator[str]:
+        given = self._plan.given
         if any(value.is_overwritten for value in given):
             yield "an input that was too large to copy has been overwritten"
         if any(value.requires_grad and not value.call for value in given):
             yield "a tensor with a gradient was computed where the recording could not see it"
+
+    def _gaps(self) -> Iterator[str]:
+        calls = self._plan.calls
+        yield from self._missing()
         if any(call.follows_export for call in calls):
             yield "a value left PyTorch during the step, through .item(), .tolist() or .numpy()"
         yield from (call.gap for call in calls if call.gap)
@@ -180,6 +202,17 @@ class Recording(RecordedStep):
         # A data set that is only selected from would be alive anyway.
         wholes = {value.call.reads[0] for value in values if value.kept is not None and value.call and value.call.reads}
         return [v.kept for v in values if v.kept is not None and (v.is_copy or v not in wholes)]
+
+
+def _kept_items(values: Any, inputs: Any, samples: list[int]) -> Any:
+    """Return the values, without the items that the inputs' lists of samples no longer have."""
+    if isinstance(values, (list, tuple)) and isinstance(inputs, (list, tuple)):
+        if len(values) != len(inputs):
+            return [values[sample] for sample in samples]
+        return [_kept_items(*pair, samples) for pair in zip(values, inputs, strict=True)]
+    if isinstance(values, dict):
+        return [_kept_items(value, inputs[key], samples) for key, value in values.items()]
+    return values
 
 
 def _empty(reference: "weakref.ref[Recording]", _: object) -> None:

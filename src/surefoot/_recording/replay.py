@@ -1,7 +1,7 @@
 """Runs recorded calls again, each in the state in which it first ran."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import groupby
@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from surefoot._compat import graph
 from surefoot._compat.compiler import uncompiled
-from surefoot._recording.arguments import replace_arrays, results_in
+from surefoot._recording.arguments import arrays_in, replace_arrays, results_in
 from surefoot._recording.calls import Call, Value, device_types
 from surefoot._recording.frames import call_from, method_owners
 from surefoot._recording.sizes import Resize
@@ -25,8 +25,18 @@ class Replay:
     """One run of `calls` from the `given` values, which it leaves as they are. `model` names the methods' owners."""
 
     def __init__(
-        self, calls: list[Call], given: dict[Value, Any], model: nn.Module | None = None, *, redraws: bool = False
+        self,
+        calls: list[Call],
+        given: dict[Value, Any],
+        model: nn.Module | None = None,
+        *,
+        redraws: bool = False,
+        absent: Iterable[Value] = (),
     ) -> None:
+        #: The values of samples that are left out of their lists, and what was computed from those alone.
+        self._absent = set(absent)
+        #: The loop's tensors for the terms of its loss, each with its value here.
+        self.terms: list[tuple[Tensor, Tensor]] = []
         #: Whether random numbers come from the RNG state as it is, and not as each call first found it.
         self._redraws = redraws
         self._calls, self._values = calls, dict(given)
@@ -40,6 +50,8 @@ class Replay:
         """Run the calls, and return what stands for one of their results."""
         self._wanted[value.call].add(value)
         self._run()
+        if value in self._absent:
+            raise ValueError("the step cannot do without these samples")
         return self._lookup(value)
 
     def last_values(self) -> list[Tensor]:
@@ -77,7 +89,13 @@ class Replay:
         return self._values[value]
 
     def _make(self, call: Call) -> list[Any]:
-        args, kwargs = replace_arrays((call.args, call.kwargs), self._lookup)
+        args, kwargs = call.args, call.kwargs
+        if not self._absent.isdisjoint(call.reads):
+            args, kwargs = tuple(map(self._present, args)), {key: self._present(arg) for key, arg in kwargs.items()}
+            if self._lacks((args, kwargs)):
+                self._absent |= self._wanted[call]
+                return []
+        args, kwargs = replace_arrays((args, kwargs), self._lookup)
         if self._resize and not call.modules:
             args = self._resize.arguments(call, args)
         if call.rng_state and not self._redraws:
@@ -93,7 +111,22 @@ class Replay:
                 results = results_in(call.function(*args, **kwargs))
         for value in wanted:
             self._values[value] = inner.find(value, results) if value.node else results[value.index]
+        self.terms += [
+            (term, results[i].detach()) for term, i, _ in call.scalars if _are_alike(term, results[i : i + 1])
+        ]
         return results
+
+    def _lacks(self, argument: Any) -> bool:
+        return any(isinstance(value, Value) and value in self._absent for value in arrays_in(argument))
+
+    def _present(self, argument: Any) -> Any:
+        """Return a list without its absent items, unless all are."""
+        items = [item for item in argument if not self._lacks(item)] if type(argument) in (list, tuple) else ()
+        return type(argument)(items) if items else argument
+
+
+def _are_alike(term: Tensor, results: list[Any]) -> bool:
+    return any(isinstance(result, Tensor) and _shape(result) == term.shape for result in results)
 
 
 def _shape(array: Any) -> tuple[int, ...]:

@@ -74,6 +74,8 @@ class Tape:
         self._carried: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.batch: Batch | None = None
         self._pass = self._nbytes = 0
+        #: That of the first tensor that a listener's model was given in this pass.
+        self.input_shape: tuple[int, ...] = ()
         #: Whether a value computed in this pass was handed to Python, from where it may come back as a number.
         self._has_exported = False
         self._new_exports: list[Call] = []
@@ -121,7 +123,7 @@ class Tape:
                 drop = partial(self._entries.pop, key)  # a Python callback can lose a signal's error
                 self._entries[key] = weakref.ref(array, drop), value, memory
         entries.clear()  # it is in a cycle with those callbacks
-        self.calls, self._nbytes = [], 0
+        self.calls, self._nbytes, self.input_shape = [], 0, ()
         self._has_exported, self._new_exports, self._nonfinite_export = False, [], None
 
     def need_site(self, site: object) -> None:
@@ -197,6 +199,8 @@ class Tape:
                 note_attributes(function)
                 call.add_module(function, is_ours=running.is_ours)
                 call.training = function.training
+                if running.is_ours and call.reads and not self.input_shape:
+                    self.input_shape = call.reads[0].shape
         self.calls.append(call)
         return call, operands
 
@@ -275,8 +279,9 @@ class Tape:
         memory = shared or _Memory()
         memory.version = now
         self._entries[id(tensor)] = weakref.ref(tensor), value, memory
-        if value.requires_grad and not value.shape and not shared and type(tensor) is Tensor and not tensor.dim():
-            call.scalar = detached(tensor, copy=False), now
+        is_term = value.requires_grad and value.shape in ((), (1,)) and not shared
+        if is_term and type(tensor) is Tensor and not tensor.is_nested:
+            call.scalars += ((detached(tensor, copy=False), value.index, now),)
         if call.kind is Kind.SOURCE:
             value.is_data = True
             value.keep(tensor, -1)

@@ -1,7 +1,7 @@
 """What the replayer runs: an adapter's batch and loss function, or the recording of a loop."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +13,10 @@ class RecordedStep:
     """A step that can be run again: start from `rng_state`, and call `loss_fn(model, inputs)`."""
 
     _redraws = False
+    #: For a part of a step, the places that its samples had.
+    _samples: list[int] | None = None
+    #: The loop's own tensors for the loss and its terms, each with its value in the latest replay.
+    terms: Sequence[tuple[Tensor, Tensor]] = ()
 
     def __init__(self, inputs: Any, loss_fn: Callable[[Any, Any], Tensor], rng_state: RNGState) -> None:
         self.inputs, self.loss_fn, self.rng_state = inputs, loss_fn, rng_state
@@ -37,3 +41,16 @@ class RecordedStep:
         twin = copy.copy(self)
         twin.rng_state, twin._redraws = rng_state, True
         return twin
+
+    def part(self, selection: Any) -> "RecordedStep":
+        """Return the same step on `selection(inputs)`, which has `selection.samples` or else all of them."""
+        inputs, twin = selection(self.inputs), copy.copy(self)
+        twin.inputs = inputs
+        if (samples := getattr(selection, "samples", None)) is not None:
+            twin._samples = [self._samples[sample] for sample in samples] if self._samples else samples
+        return twin
+
+    def update_terms(self) -> None:
+        """Give the loop's loss tensors the values that they had in the latest replay."""
+        for own, value in self.terms:
+            own.data.copy_(value)

@@ -1,10 +1,11 @@
 """Decides who takes part in a replay: it communicates on no rank, or on all of them in step."""
 
 import logging
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from torch import OutOfMemoryError
+from torch import OutOfMemoryError, Tensor
 
 from surefoot._distributed.parallel import ParallelModel
 from surefoot._failures import failures
@@ -12,8 +13,11 @@ from surefoot._patching import own_calls
 from surefoot._replay.lockstep import Lockstep
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._replay.replays import Replays, Settings
+from surefoot._replay.sandbox import attributes_kept, eager_stance, gradients_enabled
 from surefoot._replay.side_effects import possible_side_effect
 from surefoot._replay.trials import OutOfStep, ReplayRefused
+from surefoot._tensors.losses import checked_loss
+from surefoot._tensors.trees import copy_batch
 
 logger = logging.getLogger("surefoot")
 
@@ -32,10 +36,13 @@ class Replayer:
     def __init__(self, run: ParallelModel, *, is_enabled: bool = True, seconds: float = 300.0) -> None:
         self._run, self._is_enabled, self._settings = run, is_enabled, Settings(run, seconds)
         self._failure_level = logging.WARNING
+        #: Whether a replay that all ranks asked for has met a collective.
+        self.step_communicates = False
+        self.is_redoing = False
 
     @property
     def is_running(self) -> bool:
-        return self._settings.is_running
+        return self._settings.is_running or self.is_redoing
 
     def together(
         self, question: Callable[[Replays], T], steps: Callable[[], Steps], *, update_lands: bool, context: Any = None
@@ -50,6 +57,7 @@ class Replayer:
             reports = ranks.gather((self._ask(question, replays), replays.met_a_collective))
             if not any(met for _, met in reports.values()):
                 return {rank: answer for rank, (answer, _) in reports.items()}
+            self.step_communicates = True
         with self.in_step(found, update_lands=update_lands, context=context) as replays:
             answer = self._ask(question, replays)
         return ranks.gather(answer)
@@ -66,6 +74,31 @@ class Replayer:
         """Return replays in which all ranks take part. All must call this, and leave its `with` block."""
         lockstep = Lockstep(self._run.ranks, steps, lambda step: self._obstacle(step, update_lands))
         return Replays(self._settings, steps, lockstep.obstacle, context, lockstep)
+
+    @contextmanager
+    def before_backward(self) -> Iterator[None]:
+        """Allow replays between a forward pass of the run and its backward pass."""
+        self._settings.ddp_is_waiting = self._run.parallel.has_ddp
+        try:
+            yield
+        finally:
+            self._settings.ddp_is_waiting = False
+
+    def redo(self, step: RecordedStep, until_backward: ExitStack) -> Tensor:
+        """Run a forward pass in place of the run's own, from the present RNG state, and return its loss.
+
+        Its buffers and its draws stay. What it does to Python objects is undone when `until_backward` is closed, since
+        the first pass has done that already.
+        """
+        if not self._run.parallel.sharded:  # such a model keeps track of its passes in its attributes
+            until_backward.enter_context(attributes_kept(self._run.model, step))
+        until_backward.enter_context(eager_stance)
+        self.is_redoing = True
+        try:
+            with gradients_enabled(), own_calls.with_screens():
+                return checked_loss(step.loss_fn(self._run.given_model, copy_batch(step.inputs)))
+        finally:
+            self.is_redoing = False
 
     def contained(self, work: Callable[..., T], *args: Any) -> T | None:
         """Return `work(*args)`, or None if it fails, which is logged and never reaches the run."""

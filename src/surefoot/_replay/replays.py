@@ -34,6 +34,8 @@ class Settings:
     run: ParallelModel
     seconds: float
     is_running: bool = False
+    #: Whether DDP has seen a forward pass, and would take a replay's gradients for those that it waits for.
+    ddp_is_waiting: bool = False
 
 
 class _NeedsGraph(Exception):
@@ -158,17 +160,19 @@ class Replays:
         self, trial: Trial, step: RecordedStep, sandbox: Sandbox, observer: Observer | None, gradients: _GradientNorms
     ) -> tuple[DeferredScalar, DeferredScalar]:
         """Return the loss, and the square of this rank's own gradient norm."""
-        inputs, sharding = (trial.inputs or copy_batch)(step.inputs), self._run.parallel.sharding
+        part, sharding = step.part(trial.inputs) if trial.inputs else step, self._run.parallel.sharding
+        inputs = part.inputs if trial.inputs else copy_batch(step.inputs)
         if self._uses_other_threads and trial.inputs and _shapes(inputs) != _shapes(step.inputs):
             raise ValueError("kernels on other threads are not checked, so the batch must keep its size")
         squares: list[DeferredScalar] = []
         first_node = nodes_made()
-        on_gradient = None if observer or sharding.gathers or sharding.is_flat else gradients.free
         observer = observer or Observer()
+        on_gradient = None if observer.reads_gradients or sharding.gathers or sharding.is_flat else gradients.free
+        backward = sandbox.backward_unseen if self._settings.ddp_is_waiting else sandbox.backward
         with observer.watching(inputs):
             try:
                 with in_float32() if trial.float32 else nullcontext(), self._activations_for(trial):
-                    loss = checked_loss(step.loss_fn(self._run.given_model, inputs))
+                    loss = checked_loss(part.loss_fn(self._run.given_model, inputs))
             except failures() as error:
                 if self._interruption or isinstance(error, torch.OutOfMemoryError) or not observer.observe_error(error):
                     raise
@@ -182,13 +186,13 @@ class Replays:
                     nullcontext() if sharding.is_flat else sharding.tapped(lambda own: squares.append(square_sum(own)))
                 )
                 with tap:
-                    leaves = sandbox.backward(loss if trial.loss_scale == 1 else loss * trial.loss_scale, on_gradient)
+                    leaves = backward(loss if trial.loss_scale == 1 else loss * trial.loss_scale, on_gradient)
                 squares.append(
                     square_sum(sharding.unreduced()) if squares else gradients.total(self._run.trained(leaves))
                 )
             elif trial.backward and loss.requires_grad and self._lockstep:
                 with ignoring_failures():  # only the other ranks need it
-                    sandbox.backward(loss * trial.loss_scale)
+                    backward(loss * trial.loss_scale, None)
                 self._interruption = None
         return deferred(local(loss).detach()), add(squares)
 

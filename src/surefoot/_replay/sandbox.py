@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from surefoot._compat.dispatch import Call, OpDispatchMode, dense_parts, is_dense, tensors_in
 from surefoot._compat.graph import TRACING, gradient_set_aside, leaves_of
 from surefoot._compat.hooks import hooks_on
+from surefoot._compat.module_tables import buffer_table
 from surefoot._compat.subclasses import local
 from surefoot._patching import own_calls
 from surefoot._replay.cuda_graphs import graphs_refused
@@ -65,6 +66,13 @@ class Sandbox:
                 if leaf.requires_grad:
                     hooks.enter_context(leaf.register_post_accumulate_grad_hook(on_gradient))
             loss.backward()
+        return leaves
+
+    def backward_unseen(self, loss: Tensor, _: object) -> list[Tensor]:
+        """Do the same without calling DDP's hooks. Reentrant checkpointing refuses this."""
+        self.set_gradients_aside(leaves := leaves_of(loss))
+        for leaf, gradient in zip(leaves, torch.autograd.grad(loss, leaves, allow_unused=True), strict=True):
+            leaf.grad = gradient
         return leaves
 
     def set_gradients_aside(self, leaves: Iterable[Tensor]) -> None:
@@ -141,6 +149,21 @@ def assignments_undone(model: nn.Module, code: Iterable[object] = ()) -> Iterato
                 for name, value in (("training", module.training), *module.named_buffers(recurse=False)):
                     undo.callback(setattr, module, name, value)
         yield
+
+
+@contextmanager
+def attributes_kept(model: nn.Module, step: RecordedStep) -> Iterator[None]:
+    """Undo what the block does to the modules' attributes and to what their hooks hold, but not to their buffers."""
+    everything = nn.ModuleList([model, *(module for module in step.modules if model not in module.modules())])
+    tables = [buffer_table(module) for module in everything.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    with objects_kept([*everything.modules(), SimpleNamespace(hooks=hooks_on(everything))], step.code):
+        try:
+            yield
+        finally:
+            assigned = [(table, key, buffer) for table in tables for key, buffer in table.items()]
+    for table, key, buffer in assigned:
+        if getattr(table.get(key), "shape", None) == getattr(buffer, "shape", ()):  # or else it is a rebuilt cache
+            table[key] = buffer
 
 
 class _EagerStance:

@@ -40,6 +40,9 @@ class Outcome(NamedTuple):
 class Observer:
     """Looks inside one replay, on this rank."""
 
+    #: Otherwise each gradient is freed as soon as it has been computed.
+    reads_gradients = False
+
     def watching(self, inputs: Any) -> AbstractContextManager[object]:
         """Return a context for the forward and backward passes."""
         return nullcontext()
@@ -53,7 +56,7 @@ class Observer:
         return False
 
     def conclude(self) -> None:
-        """The passes are over, and their gradients are still in place."""
+        """The passes are over, and their buffers and gradients are still in place."""
 
 
 class ReplayRefused(Exception):
