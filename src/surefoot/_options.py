@@ -30,6 +30,7 @@ class Options:
     on_fault: OnFault = "stop"
     on_divergence: OnDivergence = "warn"
     on_spike: OnSpike = "warn"
+    drop_samples: bool = False
     record: bool = True
     directory: Folder | None = "incidents"
     save_batch: bool = True
@@ -55,10 +56,12 @@ class Options:
         share, scale = self.max_skip_share, self.min_scale
         self._require("max_skip_share", isinstance(share, (int, float)) and 0 <= share <= 1, "from 0 to 1")
         self._require("min_scale", isinstance(scale, (int, float)) and 0 < scale < math.inf, "above 0")
-        for name in ("record", "save_batch"):
+        for name in ("drop_samples", "record", "save_batch"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("directory", "snapshot_directory"):
             self._require(name, isinstance(getattr(self, name), (str, os.PathLike, type(None))), "a path or None")
+        if self.drop_samples:
+            self._require("on_fault", self.on_fault != "stop", '"skip" or "rollback" with drop_samples=True')
         if not self.rolls_back:
             self._require("snapshot_directory", self.snapshot_directory is None, 'None unless a policy is "rollback"')
 

@@ -3,12 +3,15 @@
 import enum
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 from weakref import ref
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot._diagnosis.batch_dim import Layout
 from surefoot._recording import Recording
 from surefoot._records import Diagnosis, RootCause, StepMetrics
 from surefoot._replay import RecordedStep
@@ -104,6 +107,39 @@ class Finding:
     damaged: bool = False
     #: Whether an update of this step has landed and could not be undone.
     applied: bool = False
+    #: For a step that is applied without some samples, how many.
+    dropped: int = 0
+    #: Where too many samples have been dropped, a sentence that says so.
+    past_limit: str = ""
+
+
+#: How a backward pass was started: what scaled its loss, its other arguments, and whether its gradients were averaged.
+BackwardCall = tuple[Callable[[Tensor], Tensor] | None, tuple[Any, ...], dict[str, Any], Any]
+
+
+@dataclass(kw_only=True)
+class Drop:
+    """What one micro-batch has done without."""
+
+    #: What its samples would have caused, as a clause.
+    harm: str
+    #: The whole micro-batch, if it can be replayed, and where its samples are.
+    whole: RecordedStep | None
+    layout: Layout
+    #: The bad samples, as far as they are known.
+    samples: list[int] = field(default_factory=list)
+    #: What was run in its place. None if all of it was left out.
+    rest: RecordedStep | None = None
+    #: Whether the samples cause a loss spike, and no fault.
+    is_spike: bool = False
+
+    @property
+    def kept(self) -> list[int]:
+        return sorted(set(range(self.layout.size)).difference(self.samples))
+
+    @property
+    def count(self) -> int:
+        return len(self.samples) if self.rest else max(self.layout.size, 1)
 
 
 @dataclass(slots=True)
@@ -113,6 +149,8 @@ class MicroBatch:
     #: The batch, and a way to compute its loss, where an adapter has them.
     batch: KeptBatch | None = None
     loss_fn: LossFunction | None = None
+    #: What that loss is divided by before the loss scale and the backward pass, if the adapter knows.
+    divisor: int | None = None
     #: The loss that the backward pass started from, without the loss scale.
     loss: DeferredScalar | None = None
     #: What `guard.observe` was given, by name.
@@ -127,9 +165,19 @@ class MicroBatch:
     gradients: DeferredScalar | None = None
     #: Not finite if a buffer may have become non-finite by the end of this micro-batch.
     buffers: DeferredScalar = 0.0
+    #: None if it cannot be made again.
+    backward: BackwardCall | None = None
+    #: The arguments of each clipping by norm that followed it. None stands for one that cannot be made again.
+    clippings: tuple[tuple[Any, ...] | None, ...] = ()
+    drop: Drop | None = None
+
+    def following(self, batch: KeptBatch | None) -> "MicroBatch":
+        return MicroBatch(batch, self.loss_fn, self.divisor)
 
     def replays(self, value: str | None = None) -> list[RecordedStep]:
         """Return the ways to compute a value again, the loss by default: the adapter's, then the recorder's."""
+        if self.drop:
+            return [self.drop.rest] if self.drop.rest else []
         # A rank that had no error takes part in another's replay with its loss.
         name = "loss" if value is None or (value == "error" and value not in self.recordings) else value
         found: list[RecordedStep] = [recorded] if (recorded := self.recordings.get(name)) else []

@@ -22,16 +22,16 @@ if TYPE_CHECKING:
     from surefoot._auto.discovery import Discovery
     from surefoot._guard import Guard
 
-DEFAULTS: dict[str, Any] = {"on_fault": "skip"}
+DEFAULTS: dict[str, Any] = {"on_fault": "skip", "drop_samples": True}
 _OBJECTS = ("scheduler", "scaler", "extra_state", "process_group")
 
 
 def auto(**guard_options: Any) -> "Session":
     """Guard every optimizer in this process, those that exist and those to come, and print a summary at exit.
 
-    It takes the options of `Guard`, but `on_fault` is "skip" by default, and a run that is past the limits on skips is
-    reported as lost, not stopped. A second call replaces the options. The result has `guards` and `close()`, prints
-    as the summary, and is a context manager.
+    It takes the options of `Guard`, but by default `on_fault` is "skip" and `drop_samples` is True, and a run that is
+    past the limits is reported as lost, not stopped. A second call replaces the options. The result has `guards` and
+    `close()`, prints as the summary, and is a context manager.
     """
     options = checked_options(guard_options)
     if Session.current:
@@ -46,7 +46,7 @@ def checked_options(given: dict[str, Any]) -> dict[str, Any]:
     names = [*(option.name for option in fields(Options)), *_OBJECTS]
     if unknown := sorted(given.keys() - names):
         raise TypeError(f"auto has no option {unknown[0]!r}. It takes {', '.join(names)}.")
-    options = DEFAULTS | given
+    options = DEFAULTS | {"drop_samples": given.get("on_fault") != "stop"} | given
     Options(**{name: value for name, value in options.items() if name not in _OBJECTS})
     return options
 

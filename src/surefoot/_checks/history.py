@@ -56,6 +56,8 @@ class Batch:
 
     @property
     def recording(self) -> RecordedStep | None:
+        if drop := self._micro_batch.drop:
+            return drop.rest
         # The recorder's is preferred, since it also divides the loss as the loop did for gradient accumulation.
         recorded = self._micro_batch.recordings.get(self._value or "loss") or None
         return recorded if recorded or self.weight > 1 else next(iter(self._micro_batch.replays(self._value)), None)

@@ -86,8 +86,8 @@ class AroundBatches:
         step = self._phases.step
         return self if step.delimited and step.phase is not IDLE else self._otherwise
 
-    def started(self, batch: Any, loss_fn: LossFunction | None = None) -> KeptBatch | None:
-        """`loss_fn(model, batch)`, if given, computes the batch's loss again in a replay."""
+    def started(self, batch: Any, loss_fn: LossFunction | None = None, divisor: int | None = None) -> KeptBatch | None:
+        """`loss_fn(model, batch)` computes the loss again. The backward pass starts from that, divided by `divisor`."""
         phases = self._phases
         if phases.state.log.unguarded or is_capturing():
             return None
@@ -107,7 +107,7 @@ class AroundBatches:
                 step.micro_batches.clear()
             else:
                 phases.limit_memory()
-            step.micro_batches.append(MicroBatch(step.batch, loss_fn))
+            step.micro_batches.append(MicroBatch(step.batch, loss_fn, divisor))
             recorder.restart(batch)
             return step.batch
 

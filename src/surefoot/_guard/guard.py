@@ -40,11 +40,12 @@ class Guard:
     Args:
         model: A module, or a list or dict of them; None for an optimizer over bare tensors.
         optimizer: An optimizer, or a list of them.
-        on_fault: "stop" raises `TrainingDiverged` at any NaN or infinity. "skip" drops a step that would leave one
+        on_fault: "stop" raises `TrainingDiverged` at any NaN or infinity. "skip" skips a step that would leave one
             in the model or the optimizer, and stops after too many. "rollback" skips, then goes back to a
             snapshot, then stops.
         on_divergence: For a loss that rises and stays high: "warn", "stop", "rollback" or "ignore".
         on_spike: For a step whose finite loss or gradient is far enough out to do harm: "warn" or "skip".
+        drop_samples: With "skip" or "rollback", leave out the samples that spoil a step, and apply the rest.
         record: False turns the recording off. Updates are still checked and skipped.
         scheduler: The schedulers that `step` steps, and any that is not a torch `LRScheduler`.
         scaler: The `GradScaler` that `step` uses.
@@ -55,7 +56,7 @@ class Guard:
         replays: How many faults of each kind are replayed until their samples are confirmed. Later ones are
             replayed once. 0 never replays a step.
         max_consecutive_skips: How many steps in a row may be skipped.
-        max_skip_share: The share of the last 100 steps that may be skipped.
+        max_skip_share: The share of the last 100 steps that may be skipped, and of recent samples that may be dropped.
         min_scale: An overflow at or below this loss scale is a fault.
         max_rollbacks: The most rollbacks for one divergence or one run of faults.
         rewarm_steps: The length of the learning rate's warm-up after a rollback.
@@ -73,6 +74,7 @@ class Guard:
         on_fault: OnFault = "stop",
         on_divergence: OnDivergence = "warn",
         on_spike: OnSpike = "warn",
+        drop_samples: bool = False,
         record: bool = True,
         scheduler: Any = None,
         scaler: torch.amp.GradScaler | None = None,
@@ -114,7 +116,7 @@ class Guard:
 
     @property
     def counts(self) -> dict[str, int]:
-        """How many steps, faults, skips, rollbacks, divergences and spikes there have been."""
+        """How many steps, faults, skips, rollbacks, divergences, spikes and dropped samples there have been."""
         return dict(self._controller.state.log.counts)
 
     @property
@@ -134,7 +136,7 @@ class Guard:
 
     @property
     def skipped(self) -> bool:
-        """Whether the current step is being dropped. It is settled once `optimizer.step()` has returned."""
+        """Whether the current step is being skipped. It is settled once `optimizer.step()` has returned."""
         return self._controller.skipped
 
     @property

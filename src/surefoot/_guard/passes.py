@@ -118,7 +118,7 @@ class Passes:
         step = self._phases.step
         step.micro_batches[-1].buffers = self._components.buffers.suspicion()
         self._phases.limit_memory()
-        step.micro_batches.append(MicroBatch(step.batch, step.micro_batches[-1].loss_fn))
+        step.micro_batches.append(step.micro_batches[-1].following(step.batch))
         return step.micro_batches[-1]
 
     def _keep_recording(self, micro_batch: MicroBatch, name: str, value: Any) -> None:

@@ -91,7 +91,7 @@ class Phases:
         """Start on the passes of the step's next update, or of the next call of a closure."""
         step = self.step
         step.enter(ACCUMULATING)
-        step.micro_batches, step.gradients = [MicroBatch(step.batch, step.micro_batches[-1].loss_fn)], None
+        step.micro_batches, step.gradients = [step.micro_batches[-1].following(step.batch)], None
 
     def limit_memory(self) -> None:
         """Call before a further micro-batch, whose batch the loop holds in any case."""

@@ -18,6 +18,7 @@ class BaseGuardCallback:
         on_fault: OnFault = "stop",
         on_divergence: OnDivergence = "warn",
         on_spike: OnSpike = "warn",
+        drop_samples: bool = False,
         record: bool = True,
         extra_state: Any = (),
         directory: Folder | None = "incidents",
