@@ -74,7 +74,8 @@ def _describe(name: str, logs: list["IncidentLog"]) -> str:
     counts: Counter[str] = sum((Counter(log.counts) for log in logs), Counter())
     incidents = [incident for log in logs for incident in log.incidents if incident.action != "record"]
     warnings = Counter(incident.kind for incident in incidents if incident.action == "warn")
-    events = [f"{counts['skips']:,} skipped"] * bool(counts["skips"])
+    events = [f"{_count(counts['dropped_samples'], 'row')} dropped"] * bool(counts["dropped_samples"])
+    events += [f"{counts['skips']:,} skipped"] * bool(counts["skips"])
     events += [_count(counts["rollbacks"], "rollback")] * bool(counts["rollbacks"])
     events += [_count(number, kind) for kind, number in warnings.items()]
     events += [f"stopped at step {incident.step}" for incident in incidents if incident.action == "stop"][-1:]

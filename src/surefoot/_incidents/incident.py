@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 VERSION = 2
 
 Kind = Literal["fault", "divergence", "spike", "warning"]
-Action = Literal["skip", "rollback", "stop", "warn", "record"]
+Action = Literal["drop", "skip", "rollback", "stop", "warn", "record"]
 
 
 class StepCapture(NamedTuple):
@@ -57,6 +57,8 @@ class Incident:
     onset: int | None = None
     #: After a rollback, the step before which the restored snapshot was taken.
     restored_step: int | None = None
+    #: How many samples the step was applied without.
+    dropped: int = 0
     #: The steps that led up to it, oldest first.
     history: tuple[StepMetrics, ...] = field(default=(), repr=False)
     layers: LayerHistory | None = field(default=None, repr=False)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,7 +26,9 @@ _INCIDENTS_WITH_HISTORY = 20
 # A fault that begins on all of a thousand ranks is not worth a thousand folders.
 _MAX_SAVING_RANKS = 8
 _REPEATS_LOGGED = 10
+_DROPS_SAVED = 10
 
+_COUNTS = ("steps", "faults", "skips", "rollbacks", "divergences", "spikes", "dropped_samples")
 _LEVELS = {"record": logging.INFO, "stop": logging.ERROR}
 
 
@@ -77,7 +79,9 @@ class IncidentLog:
             )
         self.history: deque[StepMetrics] = deque(maxlen=_HISTORY_STEPS)
         self.incidents: list[Incident] = []
-        self.counts = dict.fromkeys(("steps", "faults", "skips", "rollbacks", "divergences", "spikes"), 0)
+        self.counts = dict.fromkeys(_COUNTS, 0)
+        #: How many samples the steps have had, or 0 if that is not known, and how many updates were applied.
+        self.rows_seen = self.updates = 0
         self.bad_samples = BadSamples()
         self.first_step_number = 0
         self._repeats: dict[Hashable, _Repeats] = {}
@@ -109,6 +113,15 @@ class IncidentLog:
         if self._store:
             self._store.note_frozen(model)
 
+    def wants_capture(self, incident: Incident) -> bool:
+        """Return whether `record` would save the incident in a folder, and so has a use for its capture."""
+        repeats = self._repeats.get(repeat_key(incident))
+        is_routine = incident.action == "drop" and repeats is not None and repeats.count >= _DROPS_SAVED
+        return self._store is not None and self._ranks.rank in self._speakers(incident) and not is_routine
+
+    def _speakers(self, incident: Incident) -> Sequence[int]:
+        return incident.ranks[:_MAX_SAVING_RANKS] or self._ranks.members[:1]
+
     def record(self, incident: Incident, capture: StepCapture | None = None, *, is_news: bool = False) -> None:
         """Add the history to the incident, and to its diagnosis how often each row has failed.
 
@@ -116,20 +129,23 @@ class IncidentLog:
         """
         incident.history = tuple(self.history)
         self.count(incident.kind, incident.action)
+        self.counts["dropped_samples"] += incident.dropped
         rows: list[int] = []
         if incident.diagnosis and incident.kind != "warning":  # a warning spoils no step, and may be of other data
             incident.diagnosis = self.bad_samples.count(incident.diagnosis)
             rows = incident.diagnosis.dataset_indices or []
         self._keep(incident)
-        speakers = incident.ranks[:_MAX_SAVING_RANKS] or self._ranks.members[:1]
-        if self._store and self._ranks.rank in speakers:
+        if self._store and self.wants_capture(incident):
             self._store.save(incident, capture)
         text = str(incident) if is_news else self._text(incident, rows)
-        if self._ranks.rank == speakers[0]:
+        if self._ranks.rank == self._speakers(incident)[0]:
             if self._store and incident.diagnosis and rows:
                 self._store.note_rows(incident.step, incident.diagnosis)
             if text:
                 logger.log(_LEVELS.get(incident.action, logging.WARNING), "%s", text)
+
+    def close(self) -> None:
+        """Bring the totals on disk up to date. A run without incidents writes nothing. It may be called again."""
 
     def _keep(self, incident: Incident) -> None:
         self.incidents.append(incident)
@@ -165,6 +181,8 @@ class IncidentLog:
     def state_dict(self) -> dict[str, Any]:
         return {
             "counts": dict(self.counts),
+            "rows_seen": self.rows_seen,
+            "updates": self.updates,
             "readings": [list(metrics) for metrics in self.history],
             "incidents": [to_json(without_previews(incident)) for incident in self.incidents],
             "bad_samples": self.bad_samples.state_dict(),
@@ -172,6 +190,7 @@ class IncidentLog:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counts.update(state["counts"])
+        self.rows_seen, self.updates = state.get("rows_seen", 0), state.get("updates", 0)
         self.history = deque((StepMetrics(*metrics) for metrics in state["readings"]), maxlen=_HISTORY_STEPS)
         self.incidents[:] = map(from_json, state["incidents"])
         self.bad_samples.load_state_dict(state.get("bad_samples", {}))  # version 1 has none

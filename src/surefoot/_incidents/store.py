@@ -172,12 +172,13 @@ class IncidentStore:
 
 
 def _by_worth(entries: Sequence[_Entry]) -> list[_Entry]:
-    """What stopped the run comes first and spikes last. Between, skips take turns with rarer incidents."""
+    """What stopped the run comes first and spikes last. Between, skips, drops and rarer incidents take turns."""
     stops = [e for e in entries if e.incident.action == "stop"]
     skips = [e for e in entries if e.incident.action == "skip"]
+    drops = [e for e in entries if e.incident.action == "drop"]
     spikes = [e for e in entries if e.incident.action == "record"]
-    rarer = [e for e in entries if e.incident.action not in ("stop", "skip", "record")]
-    turns = chain.from_iterable(zip_longest(_ends_first(skips), _ends_first(rarer)))
+    rarer = [e for e in entries if e.incident.action not in ("stop", "skip", "drop", "record")]
+    turns = chain.from_iterable(zip_longest(_ends_first(skips), _ends_first(rarer), _ends_first(drops)))
     return [*reversed(stops), *filter(None, turns), *_ends_first(spikes)]
 
 

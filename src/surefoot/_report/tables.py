@@ -12,6 +12,7 @@ from surefoot._report.contents import Contents
 
 _MAX_BAD_ROWS = 20
 _ACTIONS = {
+    "drop": "dropped samples",
     "skip": "skipped",
     "rollback": "rolled back",
     "stop": "stopped",
