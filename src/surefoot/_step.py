@@ -4,20 +4,20 @@ import enum
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 from weakref import ref
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surefoot._diagnosis.batch_dim import Layout
+from surefoot._diagnosis.batch_dim import NO_SAMPLES, Layout
 from surefoot._recording import Recording
 from surefoot._records import Diagnosis, RootCause, StepMetrics
 from surefoot._replay import RecordedStep
 from surefoot._state.batch import KeptBatch
 from surefoot._tensors.losses import LossFunction
-from surefoot._tensors.scan import DeferredScalar
+from surefoot._tensors.scan import DeferredScalar, read
 
 
 class Phase(enum.IntEnum):
@@ -43,6 +43,8 @@ _NEXT_PHASES = {
     APPLIED: (IDLE, ACCUMULATING, UPDATING, APPLIED, REJECTED),
     REJECTED: (IDLE,),
 }
+#: A step ends after this many micro-batches, even if no optimizer has stepped.
+MAX_MICRO_BATCHES = 1024
 #: Tests set this. In a user's run, a mistake of the guard's must not end training.
 RAISES_ON_ILLEGAL_TRANSITION = False
 
@@ -107,42 +109,47 @@ class Finding:
     damaged: bool = False
     #: Whether an update of this step has landed and could not be undone.
     applied: bool = False
-    #: For a step that is applied without some samples, how many.
+    #: For a step that is applied without some samples, how many, and in words what it does without.
     dropped: int = 0
+    left_out: str = ""
     #: Where too many samples have been dropped, a sentence that says so.
     past_limit: str = ""
 
 
-#: How a backward pass was started: what scaled its loss, its other arguments, and whether its gradients were averaged.
-BackwardCall = tuple[Callable[[Tensor], Tensor] | None, tuple[Any, ...], dict[str, Any], Any]
+class BackwardCall(NamedTuple):
+    """How a backward pass was started."""
+
+    #: Shares its memory with the loop's loss.
+    loss: Tensor
+    #: Multiplies a loss by the loss scale.
+    scale: Callable[[Tensor], Tensor] | None
+    run: Callable[[Tensor], None]
+    sync_settings: tuple[list[bool], object]
 
 
 @dataclass(kw_only=True)
 class Drop:
     """What one micro-batch has done without."""
 
-    #: What its samples would have caused, as a clause.
+    #: What its samples would have caused, as a clause, if that is no bad loss.
     harm: str
     #: The whole micro-batch, if it can be replayed, and where its samples are.
     whole: RecordedStep | None
-    layout: Layout
+    layout: Layout = NO_SAMPLES
     #: The bad samples, as far as they are known.
     samples: list[int] = field(default_factory=list)
     #: What was run in its place. None if all of it was left out.
     rest: RecordedStep | None = None
-    #: Whether the samples cause a loss spike, and no fault.
-    is_spike: bool = False
+    #: The micro-batch as it first ran.
+    original: "MicroBatch | None" = None
+    is_counted: bool = False
 
     @property
     def kept(self) -> list[int]:
         return sorted(set(range(self.layout.size)).difference(self.samples))
 
-    @property
-    def count(self) -> int:
-        return len(self.samples) if self.rest else max(self.layout.size, 1)
 
-
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class MicroBatch:
     """One forward and backward pass. Its values stay on the device until the step is checked."""
 
@@ -167,12 +174,40 @@ class MicroBatch:
     buffers: DeferredScalar = 0.0
     #: None if it cannot be made again.
     backward: BackwardCall | None = None
-    #: The arguments of each clipping by norm that followed it. None stands for one that cannot be made again.
-    clippings: tuple[tuple[Any, ...] | None, ...] = ()
+    #: That of the model's first input.
+    input_shape: tuple[int, ...] = ()
+    #: The parameters, limit, result and `foreach` of each clipping by norm that followed it.
+    clippings: tuple[tuple[Any, Any, Tensor, bool | None], ...] = ()
     drop: Drop | None = None
 
     def following(self, batch: KeptBatch | None) -> "MicroBatch":
-        return MicroBatch(batch, self.loss_fn, self.divisor)
+        return MicroBatch(batch, self.loss_fn)
+
+    def do_without(self, drop: Drop, own_loss: DeferredScalar | None) -> None:
+        """Forget the values of the samples that are dropped. `own_loss` is the loss that it had with them."""
+        drop.original = self.drop.original if self.drop else replace(self, loss=own_loss)
+        self.drop, self.observed, self.error, self.flags = drop, [], None, []
+        self.loss = self.loss if drop.rest else None
+
+    def was_rejected(self) -> bool:
+        """Return whether a function would have raised, so that the pass has gone on with stand-in values."""
+        return self.error is not None or not math.isfinite(sum(read(self.flags)))
+
+    def has_bad_gradients(self) -> bool:
+        return self.gradients is not None and not math.isfinite(self.gradients)
+
+    def bad_value(self) -> tuple[str, str] | None:
+        """Return the name of the first value that is bad, and the harm."""
+        if error := self.error:
+            return "error", f'the forward pass raised "{str(error).splitlines()[0].rstrip(".:")}"'
+        values = self.observed + ([] if self.loss is None else [("loss", self.loss)])
+        for (name, _), value in zip(values, read([value for _, value in values]), strict=True):
+            if not math.isfinite(value):
+                label = "the loss" if name == "loss" else f"the metric {name}"
+                return name, f"{label} is {'NaN' if math.isnan(value) else f'{value:+}'}"
+        if not math.isfinite(sum(read(self.flags))):
+            return "loss", "a function was given a value that it would have rejected"
+        return None
 
     def replays(self, value: str | None = None) -> list[RecordedStep]:
         """Return the ways to compute a value again, the loss by default: the adapter's, then the recorder's."""
@@ -203,7 +238,9 @@ class MicroBatch:
 
     def forget_inputs(self) -> None:
         """Let go of the inputs, unless they are already known to be bad."""
-        if not any(isinstance(value, float) and not math.isfinite(value) for value in (self.loss, self.gradients)):
+        if not self.drop and not any(
+            isinstance(value, float) and not math.isfinite(value) for value in (self.loss, self.gradients)
+        ):
             self.batch, self.recordings = None, {}
 
 
@@ -234,11 +271,17 @@ class StepState:
     #: Why the step is rejected, and whether the policy has been applied to that.
     rejection: Finding | None = None
     decided: bool = False
+    #: How often its passes have been run again since the latest of them first ran.
+    redos: int = 0
 
     @property
     def optimizer(self) -> Optimizer | None:
         """The one that was last asked to step."""
         return self.requested[-1]() if self.requested else None
+
+    def before_drops(self) -> "StepState":
+        """Return the step as it first ran."""
+        return replace(self, micro_batches=[(each.drop and each.drop.original) or each for each in self.micro_batches])
 
     def enter(self, phase: Phase) -> None:
         if phase not in _NEXT_PHASES[self.phase]:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents
 from surefoot._tensors.layouts import local
 from tests.distributed.launching import run_scenarios, with_cpu_streams
-from tests.guard.rigs import Rig, line_of, loss_fn, make_batch, state_of, without
+from tests.guard.rigs import Rig, line_of, loss_fn, make_batch, state_of, without, without_samples
 
 SCENARIOS = {}
 
@@ -74,6 +74,53 @@ def assert_skips_exactly(wrap, faults, ranks=(1,), count=6, last_size=8, guard=N
 @scenario()
 def a_healthy_run_is_unchanged(wrap):
     assert_skips_exactly(wrap, {}, clip="norm", guard={"on_fault": "rollback", "snapshot_every": 2})
+
+
+def assert_drops_exactly(wrap, faults, ranks=(1,), count=12, **settings):
+    """Under DDP only the first rank's buffers count, since each forward pass begins by sending them to the others."""
+    batches, accumulate = batches_of(count, faults, ranks), settings.get("accumulate", 1)
+    filtered = without_samples(batches, faults if dist.get_rank() in ranks else {})
+    expected = ParallelRig(wrap=wrap, **settings).train(filtered).state()
+    rig = ParallelRig(wrap=wrap, **settings).guarded(drop_samples=True).train(batches)
+    seen = [(incident.step, incident.action, incident.ranks) for incident in rig.guard.incidents]
+    assert seen == [(step, "drop", list(ranks)) for step in sorted({index // accumulate for index in faults})], seen
+    assert rig.guard.counts["dropped_samples"] == len(faults) * len(ranks)
+    assert rig.state() == expected, [key for key, value in rig.state().items() if value != expected[key]]
+    return rig.guard.incidents
+
+
+@scenario()
+def bad_samples_are_dropped(wrap):
+    faults = {0: "input", 2: "forward", 3: "buffer", 5: "backward", 7: "backward"}
+    found = [incident.diagnosis for incident in assert_drops_exactly(wrap, faults, clip="norm")]
+    assert [diagnosis.phase for diagnosis in found] == ["input", "forward", "input", "backward", "backward"], found
+    assert_drops_exactly(wrap, {2: "backward", 4: "input"}, ranks=range(dist.get_world_size()))
+
+
+@scenario()
+def bad_samples_are_dropped_from_any_micro_batch(wrap):
+    faults = {1: "input", 3: "forward", 8: "input", 10: "backward", 12: "backward"}
+    assert_drops_exactly(wrap, faults, ranks=[0], count=18, accumulate=3, clip="norm")
+
+
+@scenario("ddp")
+def bad_samples_are_dropped_under_a_scaler_and_ddp_options(wrap):
+    assert_drops_exactly(wrap, {2: "input", 4: "forward", 6: "backward"}, scale=8.0, clip="norm")
+    for option in ("find_unused_parameters", "gradient_as_bucket_view"):
+        assert_drops_exactly(lambda model, option=option: wrap(model, **{option: True}), {1: "backward", 3: "input"})
+
+
+@scenario()
+def a_micro_batch_of_bad_samples_is_dropped_whole_on_its_rank(wrap):
+    batches = batches_of(8)
+    for index in (2, 5) if dist.get_rank() == 1 else ():
+        batches[index]["x"][:] = math.nan
+    rig = ParallelRig(wrap=wrap, accumulate=2).guarded(drop_samples=True).train(batches)
+    total = 2 * dist.get_world_size()
+    assert [incident.message.split(":")[0] for incident in rig.guard.incidents] == [
+        f"Step {step} applied without 1 of its {total} micro-batches" for step in (1, 2)
+    ]
+    assert all_finite([rig.model, rig.optimizer])
 
 
 @scenario()

@@ -80,6 +80,16 @@ def without(batches, faults, accumulate=1):
     return [batch for index, batch in enumerate(batches) if index // accumulate not in dropped]
 
 
+def without_samples(batches, faults):
+    """Return the batches as a loader would make them that had left out the bad rows."""
+    return [
+        {key: torch.cat([value[:2], value[3:]]) if value.dim() else value for key, value in batch.items()}
+        if index in faults
+        else batch
+        for index, batch in enumerate(batches)
+    ]
+
+
 def seed_everything(seed=0):
     torch.manual_seed(seed)
     random.seed(seed)

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from surefoot import Guard, TrainingDiverged, all_finite, load_incidents, schedules
 from tests.devices import to_device
-from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batch
+from tests.guard.rigs import FAULTS, Rig, loss_fn, make_batch, without_samples
 
 
 class Sequential(nn.Module):
@@ -167,6 +167,26 @@ def test_the_promises_hold(seed):
         assert [incident.step for incident in load_incidents("ok")] == faulty
     if plan.damage and not stops:
         check_damage(plan, rig)
+
+
+@pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
+@pytest.mark.parametrize("watches", [True, False], ids=["watch", "one line"])
+def test_dropping_equals_filtering_by_hand(seed, watches):
+    plan = Plan.draw(seed)
+    print(plan)
+    faults = [fault for step in plan.steps for fault in step]
+    if "scaler" in plan.precision:  # until a run has had a fault, bad gradients may be taken for an overflow
+        first = next((index for index, fault in enumerate(faults) if fault), 0)
+        faults[first] = "input"
+    batches = [make_batch(index, fault) for index, fault in enumerate(faults)]
+    bad = {index for index, fault in enumerate(faults) if fault}
+    expected = plan.rig().train(without_samples(batches, bad)).state()
+    rig = plan.rig()
+    with Guard(rig.model, rig.optimizer, on_fault="skip", drop_samples=True, directory=None) as guard:
+        rig.guard = guard if watches else None
+        rig.train(batches)
+    assert (guard.counts["skips"], guard.counts["dropped_samples"]) == (0, len(bad))
+    assert rig.state() == expected
 
 
 def check_damage(plan, rig):

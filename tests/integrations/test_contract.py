@@ -8,7 +8,7 @@ from torch import nn
 
 from surefoot import TrainingDiverged, all_finite, load_incidents
 from surefoot._guard import diagnoser
-from tests.guard.rigs import FAULTS, line_of, make_batches, without
+from tests.guard.rigs import FAULTS, line_of, make_batches, without, without_samples
 from tests.integrations.entry_points import ENTRY_POINTS, Model, StepRun, failing_at
 
 SETTINGS = {
@@ -42,7 +42,7 @@ def test_a_healthy_run_equals_the_unguarded_run(run, settings, recwarn):
     warnings.simplefilter("always")
     expected = run(**settings).train(make_batches(12)).state()
     usual_warnings = {str(warning.message) for warning in recwarn}
-    guarded = run(guard=ROLLBACK, **settings).train(make_batches(12))
+    guarded = run(guard=ROLLBACK | {"drop_samples": True}, **settings).train(make_batches(12))
     assert guarded.state() == expected
     assert not guarded.incidents
     assert {str(warning.message) for warning in recwarn} == usual_warnings
@@ -70,6 +70,20 @@ def test_after_skips_the_run_equals_one_that_never_saw_those_batches(run, settin
     assert guarded.state() == expected
     assert actions(guarded) == [(index // accumulate, "skip") for index in faults]
     assert [incident.diagnosis.samples for incident in guarded.incidents] == [[2]] * len(faults)
+
+
+@pytest.mark.parametrize("first", ["input", "backward"])
+@every_setting
+def test_after_drops_the_run_equals_one_whose_loader_had_left_out_those_rows(run, settings, first):
+    """The first fault is dropped at its update, and later ones as their passes run."""
+    faults = {1: first, 6: "buffer", 10: "forward", 11: "input", 13: "backward", 15: "infinite_gradient", 20: "input"}
+    batches, accumulate = make_batches(21, faults), settings.get("accumulate", 1)
+    expected = run(**settings).train(without_samples(batches, faults)).state()
+    guarded = run(guard={"drop_samples": True}, **settings).train(batches)
+    assert actions(guarded) == [(step, "drop") for step in sorted({index // accumulate for index in faults})]
+    assert guarded.state() == expected
+    assert sum(incident.dropped for incident in guarded.incidents) == len(faults)
+    assert all(incident.diagnosis.samples == [2] for incident in guarded.incidents)
 
 
 @every_entry_point

@@ -29,7 +29,7 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
 
 
-def train(kind, data, config=None, bad_token=True, **arguments):
+def train(kind, data, config=None, bad_token=True, drop_samples=False, **arguments):
     forget_accelerate()
     seed_everything()
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -40,7 +40,7 @@ def train(kind, data, config=None, bad_token=True, **arguments):
         model.model.embed_tokens.weight.data[WORDS.index("zebra")] = math.nan
     settings = {"use_cpu": True, "bf16": False, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
     settings |= {"per_device_train_batch_size": 2, "num_train_epochs": 1, "logging_steps": 3} | (config or {})
-    callback = GuardCallback(on_fault="skip", directory=None)
+    callback = GuardCallback(on_fault="skip", drop_samples=drop_samples, directory=None)
     trainer = getattr(trl, f"{kind}Trainer")(
         model,
         args=getattr(trl, f"{kind}Config")("output", **settings),
@@ -59,13 +59,26 @@ def answers():
     return ["zebra no" if row == BAD_ROW else ["one no", "two no", "no no"][row % 3] for row in range(6)]
 
 
-@pytest.mark.parametrize(
+every_trainer = pytest.mark.parametrize(
     ("kind", "metric", "data"),
     [
         ("SFT", "entropy", [{"text": f"say {answer}"} for answer in answers()]),
         ("DPO", "rewards/margins", [{"prompt": "say ", "chosen": "yes", "rejected": each} for each in answers()]),
     ],
 )
+
+
+@every_trainer
+def test_a_bad_row_is_dropped_and_stays_out_of_the_metrics(kind, metric, data):
+    config = {"num_train_epochs": 3, "logging_steps": 9}
+    entry, incidents = train(kind, data, config, drop_samples=True)
+    assert metric in entry
+    assert all_finite(entry)
+    assert [(each.action, each.dropped) for each in incidents] == [("drop", 1)] * 3
+    assert entry["surefoot/dropped_samples"] == 3
+
+
+@every_trainer
 def test_a_skipped_step_stays_out_of_the_metrics(kind, metric, data):
     entry, (incident,) = train(kind, data)
     assert metric in entry

@@ -46,7 +46,7 @@ def checked_options(given: dict[str, Any]) -> dict[str, Any]:
     names = [*(option.name for option in fields(Options)), *_OBJECTS]
     if unknown := sorted(given.keys() - names):
         raise TypeError(f"auto has no option {unknown[0]!r}. It takes {', '.join(names)}.")
-    options = DEFAULTS | {"drop_samples": given.get("on_fault") != "stop"} | given
+    options: dict[str, Any] = DEFAULTS | {"drop_samples": given.get("on_fault") != "stop"} | given
     Options(**{name: value for name, value in options.items() if name not in _OBJECTS})
     return options
 

@@ -79,7 +79,9 @@ def before_update(step: StepState, history: History) -> Finding | None:
         seen = backward
 
     has_bad_loss = not math.isfinite(stats.metrics.loss or 0)
-    spoils = bool(buffers or collapsed or (is_dropped and has_bad_loss)) or any(map(_was_rejected, step.micro_batches))
+    spoils = bool(buffers or collapsed or (is_dropped and has_bad_loss)) or any(
+        map(MicroBatch.was_rejected, step.micro_batches)
+    )
     if stats.suspicious and stats.gradients_matter and optimizer and not spoils:
         spoils = _spoils_update(components, optimizer, backward)
         # Another optimizer's gradients may yet be cleared. If they are not, this update is undone with the step.
@@ -139,11 +141,6 @@ def _place(step: StepState, seen: _Seen) -> str | None:
     with ignoring_failures():  # under mode="reduce-overhead", a later micro-batch has overwritten its results
         return recording.place if recording and seen.micro_batch >= 0 else None
     return None
-
-
-def _was_rejected(micro_batch: MicroBatch) -> bool:
-    """Return whether a function would have raised, so that the pass has gone on with stand-in values."""
-    return micro_batch.error is not None or not math.isfinite(sum(read(micro_batch.flags)))
 
 
 def _spoils_update(components: TrainingComponents, optimizer: Optimizer, backward: _Seen | None) -> bool:
@@ -210,29 +207,15 @@ def _state(components: TrainingComponents) -> Iterator[tuple[str, str, Tensor]]:
 
 def _bad_forward(step: StepState, buffers: list[tuple[str, Tensor]], start: int = 0) -> _Seen | None:
     for index, micro_batch in enumerate(step.micro_batches):
-        if index < start and math.isfinite(micro_batch.buffers) and not _was_rejected(micro_batch):
+        if index < start and math.isfinite(micro_batch.buffers) and not micro_batch.was_rejected():
             continue
-        if bad := _bad_value(micro_batch):
+        if bad := micro_batch.bad_value():
             return _Seen(Diagnosis(harm=bad[1]), index, bad[0])
         if buffers and (micro_batch is step.micro_batches[-1] or not math.isfinite(micro_batch.buffers)):
             name, buffer = buffers[0]
             table = tuple(summarize(*pair) for pair in buffers[:_TABLE_ROWS])
             harm = f"the buffer {name} holds {_counts(buffer)}"
             return _Seen(Diagnosis(phase="forward", tensor=name, harm=harm, tensors=table), index)
-    return None
-
-
-def _bad_value(micro_batch: MicroBatch) -> tuple[str, str] | None:
-    """Return the name of the first value that is bad, and the harm."""
-    if error := micro_batch.error:
-        return "error", f'the forward pass raised "{str(error).splitlines()[0].rstrip(".:")}"'
-    values = micro_batch.observed + ([] if micro_batch.loss is None else [("loss", micro_batch.loss)])
-    for (name, _), value in zip(values, read([value for _, value in values]), strict=True):
-        if not math.isfinite(value):
-            label = "the loss" if name == "loss" else f"the metric {name}"
-            return name, f"{label} is {'NaN' if math.isnan(value) else f'{value:+}'}"
-    if not math.isfinite(sum(read(micro_batch.flags))):
-        return "loss", "a function was given a value that it would have rejected"
     return None
 
 

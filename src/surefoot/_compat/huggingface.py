@@ -103,8 +103,15 @@ class TRLMetrics:
             self._lengths = {name: len(values) for name, values in self._lists().items()}
 
     def restore(self) -> None:
+        self._keep(lambda name, values: values[: self._lengths.get(name, 0)])
+
+    def forget_nonfinite(self) -> None:
+        """Those of a pass are computed before its bad samples are dropped."""
+        self._keep(lambda _, values: list(filter(math.isfinite, values)))
+
+    def _keep(self, choose: Callable[[str, list[float]], list[float]]) -> None:
         lists = self._lists() if self._is_on else {}
         for name, values in list(lists.items()):
-            del values[self._lengths.get(name, 0) :]
+            values[:] = choose(name, values)
             if not values:  # TRL would divide by its length
                 del lists[name]

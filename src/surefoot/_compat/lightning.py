@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -97,6 +98,29 @@ class LoggedValues:
         for totals in self._totals:
             totals.restore()
 
+    def replace_nonfinite(self, values: dict[str, Any]) -> None:
+        """Take the step's part out of each total that it has spoiled, and put in one of these values, by name."""
+        if not self._available:
+            return
+        for key, entry in self._results.items():
+            if not entry.is_tensor or entry.value.isfinite().all():
+                continue
+            before, value = self._entries.get(key, {}), values.get(entry.meta.name)
+            total, count = before.get("value", 0.0), before.get("cumulated_batch_size", 0)
+            total, count = (0.0, 0) if before.get("has_reset") else (total, count)
+            if not isinstance(value, (Tensor, float)):
+                value = total / count if count else 0.0
+            entry._forward_cache = value = torch.as_tensor(value).detach().reshape(()).to(entry.value)
+            if not entry.meta.on_epoch or entry.meta.is_max_reduction or entry.meta.is_min_reduction:
+                entry.value = before.get("value", value) if entry.meta.on_epoch else value
+            else:
+                entry.value = total + value * (
+                    entry.cumulated_batch_size - count if entry.meta.is_mean_reduction else 1
+                )
+        for totals in self._totals:
+            if not totals.are_finite():
+                totals.restore()
+
     def of_validation(self) -> list[tuple[str, Tensor]]:
         """Return the name and the running total of each number that the current validation has logged."""
         entries = self._trainer.fit_loop.epoch_loop.val_loop._results.values() if self._available else ()
@@ -116,9 +140,28 @@ class _MetricTotals:
         self._lengths = {name: len(total) for name, total in totals.items() if isinstance(total, list)}
         self._tensors = {name: total.detach().clone() for name, total in totals.items() if isinstance(total, Tensor)}
 
+    def are_finite(self) -> bool:
+        names = [name for name, before in self._tensors.items() if before.isfinite().all()]
+        return all(getattr(self._metric, name).isfinite().all() for name in names)
+
     def restore(self) -> None:
         if self._updates and not self._metric.update_count:
             return  # it has been reset since
         lists = {name: getattr(self._metric, name)[:length] for name, length in self._lengths.items()}
         vars(self._metric).update(self._tensors | lists, _update_count=self._updates, _computed=None)
         self._metric._forward_cache = None
+
+
+def around_training_step(trainer: Any, after: Callable[[dict[str, Any]], None]) -> Callable[[], None]:
+    """Show `after` the outputs that callbacks will get, and return what undoes that."""
+
+    def run(optimize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        after(outputs := optimize(*args, **kwargs))
+        return outputs
+
+    if not Feature(
+        lambda: trainer.fit_loop.epoch_loop.automatic_optimization.run,
+        without="Lightning's callbacks will get a loss that includes the dropped samples.",
+    ):
+        return ignore
+    return wrap(trainer.fit_loop.epoch_loop.automatic_optimization, "run", run)

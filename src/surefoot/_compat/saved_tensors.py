@@ -36,7 +36,7 @@ def _slots(root: Tensor) -> Iterator[Any]:
             if following not in seen:
                 seen.add(following)
                 nodes.append(following)
-        for name in _slot_names(type(node)):
+        for name in _slot_names(node.__class__):
             with suppress(RuntimeError):  # an earlier backward pass has freed it
                 slots = getattr(node, name)
                 yield from filter(None, slots if isinstance(slots, tuple) else [slots])

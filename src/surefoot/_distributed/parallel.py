@@ -103,12 +103,17 @@ class DataParallel:
             state.forget_first_step()
 
     @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Keep DDP from communicating, so that a replay shows each rank's own values and waits for no other."""
+    def bypassed(self) -> Iterator[None]:
+        """Keep DDP from communicating in a forward pass, and from expecting a backward pass."""
         with ExitStack() as undo:
             for state in self._states:
                 undo.callback(state.bypass())
-            undo.enter_context(self.sharding.isolated())
+            yield
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Have a replay show each rank's own values, and leave no gradient behind."""
+        with self.bypassed(), self.sharding.isolated():
             yield
 
 

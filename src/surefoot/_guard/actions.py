@@ -26,8 +26,14 @@ _PART_OF_THE_DATA = (
     "Such spikes keep coming from different rows, so they are part of the data, as a rare class is. This one and "
     "later ones are applied."
 )
+_NOT_DIVIDED = "A micro-batch is left out whole if its bad samples cannot be named, or it cannot run without them."
 _LOST = "The run is lost. Further bad steps are skipped without a message, and the script goes on."
-_HEADLINES = {"skip": "Step {} skipped", "stop": "Training stopped at step {}", "rollback": "Step {} rolled back"}
+_HEADLINES = {
+    "drop": "Step {} applied without {}",
+    "skip": "Step {} skipped",
+    "stop": "Training stopped at step {}",
+    "rollback": "Step {} rolled back",
+}
 
 
 class ActionRunner:
@@ -53,6 +59,7 @@ class ActionRunner:
     def close(self) -> None:
         self._last_good = None
         self.diagnoser.rows.close()
+        self._state.log.close()
         self._checks.histories.clear()
         if self._state.recovery:
             self._state.recovery.close()
@@ -102,7 +109,7 @@ class ActionRunner:
         state, skips, options = self._state, self._state.skips, self._options
         history, is_routine = self._checks.history_of(step.optimizer), False
         if finding.kind == "fault":
-            skips = skips.with_fault(step.number)
+            skips = skips.counting(finding, step.number, options)
             if self.lost_run and self.lost_run.was_reported and (finding.damaged or skips.is_past_limits(options)):
                 reason = f"No update has been made for {PATIENCE_MINUTES} minutes."
                 return finding, Decision("stop", reason) if self.lost_run.is_overdue() else Decision("skip", lost=True)
@@ -136,6 +143,11 @@ class ActionRunner:
         key = finding.value, finding.place
         is_new, self._harmless[key] = not self._harmless.get(key), True
         return is_new
+
+    @property
+    def has_harmless_values(self) -> bool:
+        """Whether a loss that was not finite has had finite gradients, or ones that the loop repaired."""
+        return any(value == "loss" for value, _ in self._harmless)
 
     def is_plain_overflow(self, step: StepState, finding: Finding) -> bool:
         """Return whether a step with a NaN loss has overflowed only because the loss scale is too high."""
@@ -244,8 +256,8 @@ class ActionRunner:
         """Roll back if that was decided, and record the incident. A stop is raised by `raise_if_stopped`."""
         state, plan = self._state, decision.rollback
         is_repeat = decision.lost and self.lost_run is not None and self.lost_run.was_reported
-        if finding.kind == "fault":
-            state.skips = state.skips.with_fault(step.number)
+        if finding.kind == "fault" and not finding.dropped:
+            state.skips = state.skips.counting(finding, step.number, self._options)
             if self.lost_run:
                 self.lost_run.note_fault(is_lost=decision.lost)
             self._is_waiting = decision.waits
@@ -271,18 +283,21 @@ class ActionRunner:
             harm += f", but nothing is wrong (replays: {finding.cleared_by})"
         if self._components.ranks.size > 1 and finding.ranks:
             harm = f"on {_name_ranks(finding.ranks)}, {harm}"
-        headline = f"{_HEADLINES.get(decision.action, 'Step {}').format(self._components.shown(step.number))}: {harm}."
+        outcome = _HEADLINES.get(decision.action, "Step {}").format(
+            self._components.shown(step.number), finding.left_out
+        )
         incident = Incident(
             step=step.number,
             kind=finding.kind,
             action=decision.action,
-            message=" ".join(filter(None, [headline, *sentences, finding.ruled_out])),
+            message=" ".join(filter(None, [f"{outcome}: {harm}.", *sentences, finding.ruled_out])),
             ranks=list(finding.ranks),
             diagnosis=finding.diagnosis,
             root_cause=finding.root_cause,
             layers=self._checks.layer_history() if finding.harmful else None,
             onset=plan.onset if plan else finding.onset,
             restored_step=restored,
+            dropped=finding.dropped,
         )
         is_captured = restored is None and finding.diagnosis
         capture = state.replayer.contained(self._capture, step, finding) if is_captured else None
@@ -301,6 +316,8 @@ class ActionRunner:
 
 
 def _outcome(step: StepState, finding: Finding, decision: Decision) -> str:
+    if finding.dropped:
+        return "" if "micro-batches" not in finding.left_out else _NOT_DIVIDED
     if finding.damaged:
         return "The state is damaged: resume from a checkpoint, and do not save this model."
     if finding.applied:

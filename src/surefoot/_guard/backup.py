@@ -72,9 +72,12 @@ class StepBackup:
         for reference, update in reversed(self._updates.items()):
             if (optimizer := reference()) is not None:
                 update.restore(optimizer)
-        components.buffers.restore(nonfinite_only=not self.is_exact)
+        self.restore_buffers()
         self._drop_gradients()
         components.parallel.forget_first_step()
+
+    def restore_buffers(self) -> None:
+        self._components.buffers.restore(nonfinite_only=not self.is_exact)
 
     def _drop_gradients(self) -> None:
         components = self._components

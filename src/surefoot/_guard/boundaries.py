@@ -7,10 +7,10 @@ from weakref import ref
 from torch.optim import Optimizer
 
 from surefoot._compat.cuda import is_capturing
-from surefoot._guard.phases import MAX_MICRO_BATCHES, Phases
+from surefoot._guard.phases import Phases
 from surefoot._recording import recorder
 from surefoot._state.batch import KeptBatch
-from surefoot._step import ACCUMULATING, APPLIED, IDLE, REJECTED, UPDATING, MicroBatch, StepState
+from surefoot._step import ACCUMULATING, APPLIED, IDLE, MAX_MICRO_BATCHES, REJECTED, UPDATING, MicroBatch, StepState
 from surefoot._tensors.losses import LossFunction
 
 

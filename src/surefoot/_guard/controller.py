@@ -146,5 +146,7 @@ class StepController:
         if not self.closed:
             self.batches.close()
             self.phases.forget_withheld_error()
+            if self.phases.drops:
+                self.phases.drops.close()
             self.actions.close()
             self.warnings.check_optimizers()

@@ -22,6 +22,7 @@ from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.backward_end import in_backward_pass
 from surefoot._compat.compiler import around_eagerly, eagerly
 from surefoot._compat.cuda import is_capturing
+from surefoot._dropping import LivePass
 from surefoot._guard.controller import StepController
 from surefoot._patching import Installer, PatchGroup, around, own_calls, wrap
 from surefoot._recording import recorder
@@ -40,10 +41,11 @@ class Listener(Protocol):
 
 
 class _Thread(threading.local):
-    #: The losses that a scaler has multiplied since the last backward pass, each with its result.
-    scaled: tuple[tuple[Tensor, Tensor], ...] = ()
-    #: What `clip_grad_norm_` has just computed.
+    #: The losses that a scaler has multiplied since the last backward pass, each with its result and the function.
+    scaled: tuple[tuple[Tensor, Tensor, Callable[[Tensor], Tensor]], ...] = ()
+    #: What `clip_grad_norm_` has just computed, and from how many tensors.
     l2_norm: Tensor | None = None
+    tensors_in_norm = 0
 
 
 _MAX_SCALED_LOSSES = 8
@@ -78,26 +80,61 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
     root = root if isinstance(root, Tensor) else None
     scaled, _thread.scaled = _thread.scaled, ()
     loss = root if root is not None and grad_tensors is None and root.numel() == 1 else None
+    scale = None
     if scaled:
-        parts = [part for part, result in scaled if result is root] or [part for part, _ in scaled]
+        scale = next((function for _, result, function in scaled if result is root), None)
+        parts = [part for part, result, _ in scaled if result is root] or [part for part, _, _ in scaled]
         loss = parts[0] if len(parts) == 1 else torch.stack([part.detach().float().sum() for part in parts]).sum()
-    running, is_ours = [], False
+    listeners, running, is_ours, live = PATCHES.listeners(), [], False, None
     try:
-        for listener in PATCHES.listeners():
+        # A pass can be run again if it starts from one loss.
+        if (
+            root is not None
+            and loss is not None
+            and grad_tensors is None
+            and root.requires_grad
+            and (scale or not scaled)
+        ):
+            for listener in listeners:
+                if (phases := listener.controller.phases).drops and phases.thread == threading.get_ident():
+                    live = live or _live_pass(backward, root, loss, scale, args, kwargs)
+                    phases.drops.before_backward(phases.step, live)
+                    tensors = root = live.root
+        for listener in listeners:
             if started := listener.controller.passes.backward_starting(root, is_scaled=bool(scaled)):
                 running.append((listener.controller, started))
         backward(tensors, grad_tensors, *args, **kwargs)
+        if live:
+            with live.until_done:
+                for controller, _ in running:
+                    if drops := controller.phases.drops:
+                        drops.after_backward(controller.phases.step)
         for controller, started in running:
-            is_ours |= controller.passes.backward_ended(started, loss)
+            is_ours |= controller.passes.backward_ended(started, loss, live)
     except BaseException as error:
         for controller, _ in running:
             controller.errors.raised(error, recorder.capture(loss))
         raise
     finally:
+        if live:
+            live.until_done.close()
         for _, started in running:
             if started.hook:
                 started.hook.__exit__(None, None, None)
     return thread.backward_ended(is_ours=is_ours)
+
+
+def _live_pass(
+    backward: Callable[..., None],
+    root: Tensor,
+    loss: Tensor,
+    scale: Callable[[Tensor], Tensor] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> LivePass:
+    keeps_graph = any(each is not None and each is not False for each in (*args, *kwargs.values()))
+    shape = recorder.paused().tape.input_shape
+    return LivePass(root, loss, scale, lambda root: backward(root, None, *args, **kwargs), keeps_graph, shape)
 
 
 def _total_norm(
@@ -117,23 +154,37 @@ def _total_norm(
         norm = total_norm(tensors, norm_type)
     if not torch.compiler.is_compiling():
         _thread.l2_norm = norm if norm_type == 2 else None
+        _thread.tensors_in_norm = len(tensors) if isinstance(tensors, list) else 0
     return norm
 
 
-def _clip(clip: Callable[..., None], parameters: Any, max_norm: Any, norm: Tensor, *args: Any, **kwargs: Any) -> None:
+def _clip(
+    clip: Callable[..., None], parameters: Any, max_norm: Any, total_norm: Tensor, foreach: bool | None = None
+) -> None:
     """A loop that clips by norm is spared a read of its gradients, and a second if it then leaves them alone."""
-    if torch.compiler.is_compiling() or own_calls.depth or _thread.l2_norm is not norm:
-        return clip(parameters, max_norm, norm, *args, **kwargs)
+    if torch.compiler.is_compiling() or own_calls.depth or _thread.l2_norm is None:
+        return clip(parameters, max_norm, total_norm, foreach)
+    is_same = _thread.l2_norm is total_norm
     _thread.l2_norm, clipped, thread, waiting = None, None, local.thread or recorder.paused(), []
+    # Accelerate computes the norm, and then clips by a copy of it.
+    if not (is_same or (isinstance(parameters, list) and len(parameters) == _thread.tensors_in_norm)):
+        return clip(parameters, max_norm, total_norm, foreach)
     for listener in PATCHES.listeners():
         if (phases := listener.controller.phases).step.gradients is not None:
             waiting.append(phases)
     if not (waiting or thread.is_mode_on):  # another model's
-        return clip(parameters, max_norm, norm, *args, **kwargs)
+        return clip(parameters, max_norm, total_norm, foreach)
     with thread:
+        if not isinstance(parameters, (list, Tensor)):
+            parameters = list(parameters)
         for phases in waiting:
-            clipped = phases.pre_clip.take_norm(parameters, norm, max_norm) or clipped
-        clip(parameters, max_norm, norm, *args, **kwargs)
+            if is_same:
+                clipped = phases.pre_clip.take_norm(parameters, total_norm, max_norm) or clipped
+            elif phases.pre_clip.waiting:
+                phases.pre_clip.catch_up()
+            if phases.drops:
+                phases.step.micro_batches[-1].clippings += ((parameters, max_norm, total_norm, foreach),)
+        clip(parameters, max_norm, total_norm, foreach)
         if clipped:
             clipped.versions.extend(tensor_versions(clipped.gradients))
         thread.clipped = clipped if thread.pauses == 1 and thread.is_active else None
@@ -151,7 +202,7 @@ def note_scaled_loss(scale: Callable[[Any], Any], outputs: Any) -> Any:
     with own_calls:  # a subclass may call its parent
         result = scale(outputs)
     if isinstance(outputs, Tensor) and outputs.numel() == 1 and outputs.requires_grad:
-        _thread.scaled = (*_thread.scaled[-_MAX_SCALED_LOSSES:], (outputs, result))
+        _thread.scaled = (*_thread.scaled[-_MAX_SCALED_LOSSES:], (outputs, result, scale))
     return result
 
 

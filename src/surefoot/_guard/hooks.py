@@ -14,6 +14,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.hooks import RemovableHandle
 
+from surefoot._compat import grad_scaler
 from surefoot._compat.attributes import run_last
 from surefoot._compat.compiler import eagerly
 from surefoot._compat.cuda import is_capturing
@@ -241,6 +242,7 @@ class Hooks:
         controller, outer = self.controller, self.outer(optimizer) or optimizer
         controller.components.scaler = scaler
         updates, result = self._updates[ref(outer)], None
+        was_unscaled = controller.options.drop_samples and grad_scaler.is_unscaled(scaler, optimizer)
         # A scaler refuses an optimizer whose gradients are gone, as they are after a fault at an earlier one.
         if not controller.skipped or gradients_of(parameters_of(optimizer)):
             with ExitStack() as stack, recorder.paused():
@@ -248,6 +250,10 @@ class Hooks:
                 if _needs_wrapping(outer):  # Accelerate puts back the `step` that it first saw
                     stack.callback(self._wrap_step(optimizer))
                 result = step()
+                if self._updates[ref(outer)] == updates and controller.options.drop_samples and not controller.closed:
+                    with grad_scaler.before_step(scaler, optimizer, was_unscaled=was_unscaled):
+                        if controller.phases.redo_overflow(outer):
+                            result = step()
         if self._updates[ref(outer)] == updates and not controller.closed:
             self._begin(outer, overflow=True)
             self._end(outer)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._compat.cuda import is_capturing
+from surefoot._dropping import LivePass
 from surefoot._guard.boundaries import AroundBatches
 from surefoot._guard.phases import Phases
 from surefoot._patching import own_calls
@@ -62,6 +63,8 @@ class Passes:
             if own_calls.depth or self._batches.is_closed or (phases.step.phase is REJECTED and phases.backup.is_exact):
                 return
             micro_batch = self.micro_batch()
+            if micro_batch.drop:  # the value is of the samples that were dropped too
+                return
             micro_batch.observed.append((name, scalar))
             if name not in micro_batch.recordings:
                 self._keep_recording(micro_batch, name, value)
@@ -77,7 +80,7 @@ class Passes:
         phases.checks.backward_starting(root)
         return backward
 
-    def backward_ended(self, backward: BackwardPass, loss: Tensor | None) -> bool:
+    def backward_ended(self, backward: BackwardPass, loss: Tensor | None, live: LivePass | None = None) -> bool:
         """Return whether the pass was this run's. `loss` is what it started from, if one number, without loss scale."""
         if not backward.reached_parameters():
             return False
@@ -102,6 +105,8 @@ class Passes:
         if loss is not None and not is_part_of_loss:
             micro_batch.loss = as_scalar("loss", loss)
             self._keep_recording(micro_batch, "loss", loss)
+        if live and phases.drops:
+            phases.drops.pass_ended(step, live)
         return True
 
     def closure_returned(self, loss: Any) -> None:

@@ -18,6 +18,7 @@ from surefoot._checks import When, nonfinite
 from surefoot._checks.history import History
 from surefoot._guard.actions import ActionRunner
 from surefoot._guard.backup import StepBackup
+from surefoot._guard.drops import Drops
 from surefoot._guard.lone_steps import LoneSteps
 from surefoot._guard.policy import Decision
 from surefoot._guard.state import GuardState
@@ -32,6 +33,7 @@ from surefoot._step import (
     ACCUMULATING,
     APPLIED,
     IDLE,
+    MAX_MICRO_BATCHES,
     REJECTED,
     UPDATING,
     Finding,
@@ -41,10 +43,9 @@ from surefoot._step import (
     StepStats,
 )
 
-#: A step ends after this many micro-batches, even if no optimizer has stepped.
-MAX_MICRO_BATCHES = 1024
 # Past this size a step lets go of its oldest batches, and a fault in one of those is not replayed.
 _MAX_KEPT_BYTES = 64 * 2**20
+_BIASED = "The model learns less about such rows than the data would teach it."
 
 
 class Phases:
@@ -61,6 +62,10 @@ class Phases:
         self.lone = LoneSteps(components, options, self.state)
         self.pre_clip = PreClipMonitor(components)
         self._finite = FiniteMonitor(components)
+        parts = self.state, self.actions, self.backup, self.pre_clip
+        self.drops = Drops(components, options, *parts) if options.drop_samples else None
+        #: What the update that is being checked does without.
+        self._dropped: Finding | None = None
         self.step = StepState(0, IDLE)
         #: The thread that trains, and whether its model was in evaluation mode at the last update.
         self.thread, self.trains_in_eval_mode = threading.get_ident(), False
@@ -110,7 +115,7 @@ class Phases:
         if self.lone.is_alone(step, updates=False):
             self.interrupted()
             return
-        harmless = self._check(None, self.checks.history_of(None), final=final)[1]
+        harmless = self._check(None, self.checks.history_of(None), ends=ends, final=final)[1]
         if ends and harmless and self.actions.is_new_warning(harmless):
             self.actions.carry_out(step, *self.actions.consider(step, harmless))
         self.undo_if_rejected()
@@ -133,7 +138,12 @@ class Phases:
             if harmless and not stats.overflow and self.actions.is_new_warning(harmless):
                 self._pending.append(self.actions.consider(step, harmless))
             for found in self.checks.before_update(step, history) if is_first_call else ():
-                self._respond(found)
+                if self._respond(found):
+                    step.enter(ACCUMULATING)
+                    step.requested, step.metrics, self._pending = [], None, []
+                    return self.check_update(optimizer)
+        if self._dropped:
+            self._report_drop(self._dropped)
         if step.phase is REJECTED:
             self.backup.withhold_gradients()
         elif step.phase is UPDATING and step.delimited and self._interleaves is not False:
@@ -141,6 +151,14 @@ class Phases:
         elif step.phase is UPDATING and stats.risk is Risk.HIGH:
             self.backup.save_update(optimizer, "cpu")
         return step.phase is not REJECTED
+
+    def redo_overflow(self, optimizer: Optimizer) -> bool:
+        """Return whether a step whose update its scaler has dropped now has new gradients, without some samples."""
+        step = self.step
+        if not self.drops or step.phase is not ACCUMULATING or self.lone.is_alone(step, updates=True):
+            return False
+        self.pre_clip.catch_up()
+        return self.drops.redo(step, optimizer, None)
 
     def finish_update(self, optimizer: Optimizer) -> None:
         """Scan the results of an update that was not sure to stay finite, and leave the model clean."""
@@ -200,6 +218,7 @@ class Phases:
             self.forget_withheld_error()
         state.counts["steps"] = max(state.counts["steps"], step.number + 1)
         if step.updated and not step.rejection:
+            state.log.updates += 1
             self.actions.count_update(step)
         elif not (step.requested or step.rejection) and step.metrics and step.metrics.loss is not None:
             state.skips.in_a_row = 0
@@ -244,20 +263,36 @@ class Phases:
             self.withheld_error = None
 
     def _check(
-        self, optimizer: Optimizer | None, history: History, *, overflow: bool = False, final: bool = False
+        self,
+        optimizer: Optimizer | None,
+        history: History,
+        *,
+        overflow: bool = False,
+        ends: bool = False,
+        final: bool = False,
     ) -> tuple[StepStats, Finding | None]:
         """Read the step's numbers, and reject it if it is a fault. Return them, and a bad value that does no harm."""
-        step = self.step
+        step, drops = self.step, self.drops
         is_followed = optimizer is not None and ref(optimizer) not in step.requested
         slots = self._measure(optimizer, overflow)
+        if drops and optimizer:
+            slots |= drops.measure(step)
         slots = self.components.ranks.mean(slots | history.measure() if is_followed else slots)
         step.stats = stats = self._finite.judge(step, optimizer, slots, final=final)
         finding, is_fault = None, False
         if stats.suspicious or stats.has_bad_value or stats.overflow:
             finding = next(iter(self.checks.run(When.NOT_FINITE, step, history)), None)
             is_fault = finding is not None and finding.kind == "fault" and not self._is_routine_overflow(finding, stats)
+            may_redo = drops and (is_fault or stats.overflow) and not ends and step.phase is ACCUMULATING
+            if drops and may_redo and drops.redo(step, optimizer, finding if is_fault else None):
+                return self._check(optimizer, history, overflow=overflow)
             if (stats.suspicious or stats.has_bad_value) and not is_fault:
                 step.stats = stats = stats._replace(metrics=_finite_part(stats))
+        if drops and optimizer and (dropped := drops.settle(step, slots, is_applied=not (is_fault or stats.overflow))):
+            if dropped.dropped:
+                self._dropped = dropped if is_followed else None
+            else:
+                finding, is_fault = dropped, True
         if optimizer and is_followed:
             history.note_stats(optimizer, stats.metrics, slots, is_fault=is_fault)
         if step.metrics and step.metrics.lr is not None:
@@ -280,15 +315,25 @@ class Phases:
             return False
         return stats.scale > self.options.min_scale and self.actions.is_plain_overflow(self.step, finding)
 
-    def _respond(self, found: Finding) -> None:
-        """Act on what a check has found before an update that is no fault."""
+    def _respond(self, found: Finding) -> bool:
+        """Act on what a check has found before an update that is no fault. Return whether the step was run again."""
         finding, decision = self.actions.consider(self.step, found)
         if decision.action == "skip":
+            if self.drops and self.drops.redo(self.step, self.step.optimizer, finding):
+                return True
             self._reject(finding, decision)
         elif found.kind == "spike" and found.harmful:
             self._pending.append((finding, decision))
         else:
             self.actions.carry_out(self.step, finding, decision)
+        return False
+
+    def _report_drop(self, finding: Finding) -> None:
+        self._dropped = None
+        if self.drops and self.step.phase is UPDATING:
+            self.actions.carry_out(self.step.before_drops(), finding, Decision("drop"))
+            if warning := self.drops.reports.take_warning():
+                self.actions.carry_out(self.step, warning, Decision("warn", _BIASED))
 
     def _check_alone(self, optimizer: Optimizer, *, overflow: bool) -> bool:
         """Check a step that the other ranks do not take, and forget it."""
@@ -313,6 +358,8 @@ class Phases:
             replace(finding, applied=not all(map(self.backup.covers, step.updated))),
             decision,
         )
+        if self.drops and finding.kind == "fault":
+            step.micro_batches = step.before_drops().micro_batches
         step.enter(REJECTED)
 
 

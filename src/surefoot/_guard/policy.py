@@ -46,6 +46,13 @@ class SkipCounter:
         recent = [earlier for earlier in self.recent if earlier > step - RECENT_STEPS]
         return SkipCounter(self.in_a_row + 1, [*recent, step])
 
+    def counting(self, fault: Finding, step: int, options: Options) -> "SkipCounter":
+        """Too many dropped samples weigh as much as too many skipped steps."""
+        counter = self.with_fault(step)
+        if fault.past_limit:
+            counter.recent = list(range(step - int(options.max_skip_share * RECENT_STEPS), step + 1))
+        return counter
+
     def is_past_limits(self, options: Options) -> bool:
         return self.in_a_row > options.max_consecutive_skips or len(self.recent) / RECENT_STEPS > options.max_skip_share
 
@@ -65,7 +72,9 @@ def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, fa
         return Decision("stop")
     onset, reason = step - skips.in_a_row + 1, ""
     if not finding.damaged:
-        if skips.in_a_row > options.max_consecutive_skips:
+        if finding.past_limit:
+            onset, reason = max(skips.recent[0], 0), finding.past_limit
+        elif skips.in_a_row > options.max_consecutive_skips:
             limit = f"max_consecutive_skips={options.max_consecutive_skips}"
             reason = f"That makes {skips.in_a_row} bad steps in a row ({limit})."
         elif len(skips.recent) / RECENT_STEPS > options.max_skip_share:
@@ -84,6 +93,7 @@ def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, fa
 def would_wait(finding: Finding, skips: SkipCounter, options: Options) -> bool:
     """Return whether a fault is waited out if the weights still work."""
     is_skippable = finding.kind == "fault" and options.on_fault != "stop" and not (finding.damaged or finding.applied)
+    is_skippable &= not finding.past_limit
     return is_skippable and skips.is_past_limits(options) and skips.in_a_row <= MAX_WAITING_STEPS
 
 

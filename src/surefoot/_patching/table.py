@@ -10,6 +10,8 @@ PATCHES = {
         "torch.autograd:backward": "backward",
         "torch.nn.utils.clip_grad:_get_total_norm": "total_norm",
         "torch.nn.utils.clip_grad:_clip_grads_with_norm_": "clip",
+        "torch.nn.utils:get_total_norm": "total_norm",
+        "torch.nn.utils:clip_grads_with_norm_": "clip",
         "torch.amp:GradScaler.scale": "scale",
         "torch.amp:GradScaler.step": "scaler_step",
         "torch.amp:GradScaler.update": "scaler_update",

@@ -33,8 +33,8 @@ def is_handled(error: Exception) -> bool:
     return False
 
 
-def tests_for_nan_before_update() -> bool:
-    """Return whether the user's code, between the call that is running and its optimizer's step, tests for NaN."""
+def tests_loss_before_update() -> bool:
+    """Return whether the user's code, between the call that is running and its optimizer's step, tests its loss."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         if not is_users(frame.f_code.co_filename):
             continue
@@ -44,7 +44,8 @@ def tests_for_nan_before_update() -> bool:
         steps = [node.lineno for node in later if isinstance(node, ast.Call) and "step" in _names(node.func)]
         for node in later:
             test = node.test if isinstance(node, ast.If) else node.value if isinstance(node, ast.Assign) else None
-            if test and node.lineno <= min(steps, default=last) and _names(test) & _NAN_TESTS:
+            names = _names(test) if test and node.lineno <= min(steps, default=last) else set()
+            if names & _NAN_TESTS or (isinstance(node, ast.If) and any(name.endswith("loss") for name in names)):
                 return True
         if steps:
             break

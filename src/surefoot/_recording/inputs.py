@@ -139,7 +139,7 @@ def _items_of_lists(call: Call) -> dict[Value, tuple[int, int]]:
     """Return a key that is the same for one field of all the samples in a list, as a detector's images or boxes."""
     arguments = [each for each in (*call.args, *call.kwargs.values()) if type(each) in (list, tuple)]
     lengths = Counter(map(len, arguments))
-    keys = {}
+    keys: dict[Value, tuple[int, int]] = {}
     for number, samples in enumerate(arguments):
         fields = list(map(arrays_in, samples))
         # A lone tuple is more likely an RNN's state.

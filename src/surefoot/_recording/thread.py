@@ -78,8 +78,8 @@ class RecordingThread(TorchFunctionMode):
         self.is_idle = False
         #: What gradient clipping has left, for as long as the mode has seen nothing that could change a gradient.
         self.clipped: object = None
-        #: Is shown the arguments of each call from the loop's own code, for as long as it is set.
-        self.on_call: Callable[[Any, Any], None] | None = None
+        #: Each is shown the function and the arguments of every call from the loop's own code.
+        self.watchers: list[weakref.WeakMethod[Callable[[Any, Any, Any], None]]] = []
         #: By id, the modules that have been seen to train or evaluate apart from every listener's model.
         self.other_models: dict[int, weakref.ref[nn.Module]] = {}
         #: The ids of those that have run in this forward pass, and of the modules that a listener's steps use.
@@ -98,11 +98,7 @@ class RecordingThread(TorchFunctionMode):
         if self.is_active or self.is_mode_on:
             is_needed = is_in_loop or module_call.is_shared or (self._is_handling and not self.is_active)
             module_call.function.__code__ = module_call.codes[is_needed]
-        on = (
-            is_in_loop
-            and not self.outermost
-            and (not self.is_idle or self.clipped is not None or self.on_call is not None)
-        )
+        on = is_in_loop and not self.outermost and (not self.is_idle or self.clipped is not None or bool(self.watchers))
         if not on:
             self.clipped = None
         # While torch runs a mode's handler it holds the mode off the stack, and it always puts it back.
@@ -155,8 +151,9 @@ class RecordingThread(TorchFunctionMode):
         is_passed_on = kind is Kind.IGNORED or self.is_idle or self.outermost or not self.is_watching()
         self._is_handling = True
         try:
-            if self.on_call:
-                self._safely(self.on_call, func, (args, kwargs))
+            for reference in self.watchers:
+                if watcher := reference():
+                    self._safely(watcher, func, args, kwargs)
             if is_passed_on:
                 return func(*args, **kwargs)
             frame = sys._getframe(1)

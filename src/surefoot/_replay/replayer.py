@@ -54,12 +54,12 @@ class Replayer:
         ranks, found = self._run.ranks, self.contained(steps) or {}
         if not self._run.parallel.sharded:
             replays = self.alone(found, update_lands=update_lands, context=context)
-            reports = ranks.gather((self._ask(question, replays), replays.met_a_collective))
+            reports = ranks.gather((self.ask(question, replays), replays.met_a_collective))
             if not any(met for _, met in reports.values()):
                 return {rank: answer for rank, (answer, _) in reports.items()}
             self.step_communicates = True
         with self.in_step(found, update_lands=update_lands, context=context) as replays:
-            answer = self._ask(question, replays)
+            answer = self.ask(question, replays)
         return ranks.gather(answer)
 
     def alone(self, steps: Steps, *, update_lands: bool, context: Any = None) -> Replays:
@@ -112,7 +112,7 @@ class Replayer:
             self._failure_level = logging.DEBUG
         return None
 
-    def _ask(self, question: Callable[[Replays], T], replays: Replays) -> T | None:
+    def ask(self, question: Callable[[Replays], T], replays: Replays) -> T | None:
         with own_calls:
             return self.contained(question, replays)
 

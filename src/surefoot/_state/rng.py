@@ -37,6 +37,12 @@ class RNGState(NamedTuple):
         np.random.set_state(self.numpy)
         twisters.numpy = None, None
 
+    def changes_since(self, earlier: "RNGState") -> dict[str, Any]:
+        """Return the generators that have been drawn from, by the names of their fields."""
+        now, then = self.to_tensors(), earlier.to_tensors()
+        changed = {key.removesuffix("_gauss") for key in now if key not in then or not now[key].equal(then[key])}
+        return {name: getattr(self, name) for name in changed}
+
     def to_tensors(self) -> dict[str, torch.Tensor]:
         """Return the state as CPU tensors alone, for storing."""
         _, words, gauss = self.python

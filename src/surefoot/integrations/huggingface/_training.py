@@ -12,9 +12,12 @@ from transformers import EarlyStoppingCallback
 from surefoot._compat.huggingface import LossTotals, TRLMetrics, around_checkpoints
 from surefoot._errors import TrainingDiverged
 from surefoot._patching import wrap
+from surefoot._recording import recorder
+from surefoot._step import ACCUMULATING
 from surefoot._tensors.trees import batch_tensors
 from surefoot.integrations._attachment import Attachment
 from surefoot.integrations._run import GuardedRun
+from surefoot.integrations.huggingface._token_count import TokenCount
 from surefoot.integrations.huggingface._trainer import bare_optimizer, muted, training_loss
 
 # The guard's key in the `stateful_callbacks` of trainer_state.json. As an `ExportableState` it would come back
@@ -33,7 +36,7 @@ class GuardedTraining(GuardedRun):
         self._started: list[Tensor] | None = None
         callbacks = trainer.callback_handler.callbacks
         with ExitStack() as stack:
-            losses = LossTotals(trainer)
+            losses, self._trl_metrics = LossTotals(trainer), TRLMetrics(trainer)
             stack.callback(losses.close)
             super().__init__(
                 attachment,
@@ -41,7 +44,7 @@ class GuardedTraining(GuardedRun):
                 trainer.model_wrapped,
                 [bare_optimizer(trainer)],
                 step=trainer.state.global_step,
-                totals=[losses, TRLMetrics(trainer)],
+                totals=[losses, self._trl_metrics],
                 extra_state=[_Patience(each) for each in callbacks if isinstance(each, EarlyStoppingCallback)],
                 first_number=1,
                 tokenizer=trainer.processing_class,
@@ -49,6 +52,9 @@ class GuardedTraining(GuardedRun):
                 scaler=trainer.accelerator.scaler,
             )
             self._wrapped = stack.pop_all()
+        self._count = TokenCount(trainer, self._controller)
+        if drops := self._controller.phases.drops:
+            drops.after_passes = self._count.correct
         self._wrapped.callback(wrap(trainer, "training_step", self._training_step))
         self._wrapped.callback(wrap(trainer, "compute_loss", self._compute_loss))
         self._wrapped.callback(wrap(trainer, "log", self._log))
@@ -97,11 +103,15 @@ class GuardedTraining(GuardedRun):
                 return training_loss(trainer, trainer.model, again, num_items_in_batch)
 
         self._begin_batch(inputs, loss_fn)
-        self._started = batch_tensors(inputs)
+        self._started, self._count.total = batch_tensors(inputs), num_items_in_batch
         share = step(model, inputs, num_items_in_batch)
         self._started = None
         if not trainer.is_deepspeed_enabled:  # which has made its update by now, from the loss of the backward pass
             self._controller.passes.observed("loss", share * trainer.current_gradient_accumulation_steps)
+        drops, now = self._controller.phases.drops, self._controller.step
+        if drops and trainer.accelerator.sync_gradients and now.phase is ACCUMULATING and drops.is_on_alert(now):
+            with recorder.paused():
+                return share + self._count.correct(now)
         return share
 
     def _compute_loss(self, compute: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -115,6 +125,8 @@ class GuardedTraining(GuardedRun):
         # `on_log` would be too late: the callbacks that report come before the user's.
         if "loss" in logs or "train_loss" in logs:
             logs.update(self._log_entry())
+            if self._controller.state.log.counts["dropped_samples"]:
+                self._trl_metrics.forget_nonfinite()
             if self._controller.skipped:
                 logs.pop("grad_norm", None)
         log(logs, *args, **kwargs)

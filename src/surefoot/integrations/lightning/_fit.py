@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import Tensor
 
-from surefoot._compat.lightning import LoggedValues, around_schedulers, logger_steps
+from surefoot._compat.lightning import LoggedValues, around_schedulers, around_training_step, logger_steps
 from surefoot._patching import wrap
 from surefoot._replay import RecordedStep
 from surefoot._state.rng import RNGState
@@ -52,6 +52,10 @@ class GuardedFit(GuardedRun):
         self._wrapped, self._wrapped_saving = ExitStack(), ExitStack()
         self._wrapped.callback(wrap(trainer.strategy, "backward", self._backward))
         self._wrapped.callback(around_schedulers(trainer, lambda: self._controller.skipped, self.end_batch))
+        #: What the module would have logged for the samples that were kept.
+        self._kept_values: dict[str, Tensor] = {}
+        if self._controller.options.drop_samples:
+            self._wrapped.callback(around_training_step(trainer, self._show_kept_loss))
         self._wrapped_saving.callback(self._keeper.close)
         self._wrapped_saving.callback(wrap(trainer, "save_checkpoint", self._save))
         self._together = True
@@ -63,7 +67,9 @@ class GuardedFit(GuardedRun):
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         # A manual step also runs the optimizers, so it is best replayed from its recording.
         is_recorded = not self._module.automatic_optimization and self._controller.passes.keeps_recordings
-        self._begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx))
+        is_divided_here = self._module.automatic_optimization and not self._controller.components.zero
+        divisor = self._trainer.accumulate_grad_batches if is_divided_here else None
+        self._begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx), divisor)
 
     def begin_validation(self) -> None:
         self._controller.batches.model_needed()
@@ -100,12 +106,25 @@ class GuardedFit(GuardedRun):
 
     def _loss(self, batch_idx: int, _: object, batch: Any) -> Tensor:
         run = run_training_step if self._module.automatic_optimization else run_manual_step
-        with muted(self._trainer), self._trainer.precision_plugin.train_step_context():
-            return run(self._module, batch, batch_idx)
+        with muted(self._trainer) as logged, self._trainer.precision_plugin.train_step_context():
+            loss = run(self._module, batch, batch_idx)
+        if self._controller.state.replayer.is_redoing:
+            self._kept_values = {name: value.detach() for name, value in logged.items() if isinstance(value, Tensor)}
+        return loss
+
+    def _show_kept_loss(self, outputs: dict[str, Any]) -> None:
+        """Lightning has copied the loss, and the module has logged it, before any sample was dropped."""
+        passes = self._controller.step.micro_batches
+        if any(each.drop for each in passes):
+            if isinstance(outputs.get("loss"), Tensor) and passes[-1].backward:
+                outputs["loss"] = passes[-1].backward.loss.clone()
+            self._logged.replace_nonfinite(self._kept_values)
+            self._kept_values = {}
 
     def _validation_value(self, name: str | None, indices: tuple[int, ...], _: object, batch: Any) -> Tensor:
-        with muted(self._trainer), torch.no_grad(), self._trainer.precision_plugin.val_step_context():
-            return torch.as_tensor(run_validation_step(self._module, name, batch, *indices))
+        with muted(self._trainer) as logged, torch.no_grad(), self._trainer.precision_plugin.val_step_context():
+            loss = run_validation_step(self._module, batch, *indices)
+        return torch.as_tensor(logged[name] if name else loss)
 
     def _backward(self, backward: Callable[..., Tensor], loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # `on_before_backward` gets the loss only once a scaler has multiplied it.

@@ -57,14 +57,9 @@ def run_manual_step(module: LightningModule, batch: Any, batch_idx: int) -> Any:
     return sum(losses)
 
 
-def run_validation_step(module: LightningModule, name: str | None, batch: Any, *indices: int) -> Any:
-    """Return what `validation_step` logs under a name, or without one its loss. The trainer must be `muted`."""
-    logged: dict[str, Any] = {}
+def run_validation_step(module: LightningModule, batch: Any, *indices: int) -> Any:
     takes = sum(is_param_in_hook_signature(module.validation_step, "*", min_args=count) for count in (2, 3))
-    with ExitStack() as stack:
-        stack.callback(wrap(module, "log", lambda _, name, value, *args, **kwargs: logged.update({name: value})))
-        output = module.validation_step(batch, *indices[:takes])
-    return logged[name] if name else loss_in(output)
+    return loss_in(module.validation_step(batch, *indices[:takes]))
 
 
 def loss_in(output: Any) -> Any:
@@ -72,12 +67,14 @@ def loss_in(output: Any) -> Any:
 
 
 @contextmanager
-def muted(trainer: Trainer) -> Iterator[None]:
-    """Keep extra calls of a step out of the loggers and the module's own tallies."""
+def muted(trainer: Trainer) -> Iterator[dict[str, Any]]:
+    """Keep extra calls of a step out of the loggers and the module's own tallies. Yield what they would log."""
+    logged: dict[str, Any] = {}
     module = trainer.lightning_module
     with ExitStack() as stack:
         stack.enter_context(objects_kept([module]))
         stack.callback(setattr, trainer, "loggers", trainer.loggers)
         trainer.loggers = [DummyLogger() for _ in trainer.loggers]
-        wrap(module, "log", ignore)  # undone with the other attributes
-        yield
+        # This is undone with the other attributes.
+        wrap(module, "log", lambda _, name, value, *args, **kwargs: logged.update({name: value}))
+        yield logged

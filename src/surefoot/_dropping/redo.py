@@ -1,0 +1,109 @@
+"""Runs a pass again for good, in place of the run's own."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot._compat.graph import leaves_of
+from surefoot._compat.hooks import other_threads_may_draw
+from surefoot._patching import own_calls
+from surefoot._recording import Recording
+from surefoot._replay import RecordedStep, Replayer
+from surefoot._state.buffers import SavedBuffers
+from surefoot._state.components import TrainingComponents
+from surefoot._state.rng import RNGState
+from surefoot._step import BackwardCall, MicroBatch
+from surefoot._tensors.losses import LossFunction
+
+
+def way_to_redo(micro_batch: MicroBatch, recording: Recording | None) -> RecordedStep | None:
+    """Return what computes the very loss that a backward pass starts from. An adapter observes its own just before."""
+    batch, loss_fn, divisor = micro_batch.batch, micro_batch.loss_fn, micro_batch.divisor
+    if loss_fn and divisor and micro_batch.observed and batch and batch.is_recoverable():
+        divided = loss_fn if divisor == 1 else partial(_divided, loss_fn, divisor)
+        return RecordedStep(batch.recover(), divided, batch.rng_state)
+    return recording if recording and recording.is_complete else None
+
+
+def _divided(loss_fn: LossFunction, divisor: int, model: Any, batch: Any) -> Tensor:
+    return loss_fn(model, batch) / divisor
+
+
+class Redo:
+    """Runs forward passes one after another, with the random numbers that they would have had in the first place.
+
+    A generator that none of them draws from is left where the run has brought it. So are all, beside another thread.
+    """
+
+    def __init__(self, components: TrainingComponents, replayer: Replayer) -> None:
+        self._components, self._replayer = components, replayer
+        self._now = None if other_threads_may_draw() else RNGState.capture()
+        self._moved: dict[str, Any] = {}
+
+    def forward(self, step: RecordedStep, call: BackwardCall, until_backward: ExitStack) -> "Forward":
+        start = step.rng_state._replace(**self._moved)
+        step = step.redrawn(start)
+        if self._now:
+            start.restore()
+        try:
+            with self._components.parallel.bypassed():
+                loss = self._replayer.redo(step, until_backward)
+            self._moved |= RNGState.capture().changes_since(start)
+        finally:
+            if self._now:
+                self._now._replace(**self._moved).restore()
+        with own_calls, torch.enable_grad():
+            root = call.scale(loss) if call.scale else loss
+        self._components.parallel.expect_backward(root, call.sync_settings)
+        return Forward(step, loss, root)
+
+    def cancel(self) -> None:
+        if self._now:
+            self._now.restore()
+
+    def stand_in(self, leaves: list[Tensor], call: BackwardCall) -> Tensor:
+        """Return a loss that gives these leaves a zero gradient, so that DDP has something to average."""
+        with torch.enable_grad():
+            nothing = torch.zeros((), device=call.loss.device, requires_grad=True)
+            empty = (leaf.flatten()[:0].real.sum().to(nothing.device) for leaf in leaves if leaf.requires_grad)
+            root = sum(empty, nothing)
+        self._components.parallel.expect_backward(root, call.sync_settings)
+        return root
+
+
+class Forward:
+    """A forward pass that has run again. `root` is its loss times the loss scale."""
+
+    def __init__(self, step: RecordedStep, loss: Tensor, root: Tensor) -> None:
+        self._step, self.loss, self.root = step, loss.detach(), root
+
+    def show(self, call: BackwardCall, recording: Recording | None) -> None:
+        """Write its loss, and the terms of that, to the loop's own tensors."""
+        self._step.update_terms()
+        call.loss.data.copy_(self.loss.view_as(call.loss))
+        if recording and not self._step.terms:
+            recording.set_loss(self.loss)
+
+
+@contextmanager
+def gradients_zeroed(components: TrainingComponents, root: Tensor) -> Iterator[None]:
+    """Have a backward pass communicate and run its hooks as usual, and add nothing to any gradient."""
+    with ExitStack() as hooks:
+        for leaf in {id(leaf): leaf for leaf in (*leaves_of(root), *components.leaves())}.values():
+            if leaf.requires_grad:
+                hooks.enter_context(leaf.register_hook(torch.zeros_like))
+        yield
+
+
+@contextmanager
+def buffers_kept(components: TrainingComponents) -> Iterator[None]:
+    present = SavedBuffers(components.model)
+    present.save()
+    try:
+        yield
+    finally:
+        present.restore()
