@@ -45,7 +45,7 @@ def test_bad_rows_are_counted_also_where_no_incident_was_saved(capsys):
     store = IncidentStore("incidents", max_incidents=2)
     for step, (row, base) in enumerate([(4711, 9)] * 3 + [(5, 70)] + [(4711, 9)] * 4):
         store.save(fault := on_row(row, step, base_index=base))
-        store.note_rows(step, fault.diagnosis)
+        store.note_rows(step, fault.diagnosis.rows)
     assert main(["show", "incidents"]) == 0
     assert "row 4711, 7 times 9 file='4711.png' row 5, once 70" in " ".join(capsys.readouterr().out.split())
     assert main(["show", "incidents", "--json"]) == 0

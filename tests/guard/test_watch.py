@@ -54,6 +54,7 @@ def test_each_item_is_yielded_once_and_each_fault_is_explained():
         "faults": 3,
         "skips": 3,
         "rollbacks": 0,
+        "dropped_samples": 0,
         "divergences": 0,
         "spikes": 0,
     }

@@ -53,7 +53,8 @@ def test_counts_survive_a_checkpoint_and_warnings_add_to_none():
     resumed.load_state_dict(json.loads(json.dumps(first.state_dict())))
     resumed.record(on_row(5))
     assert resumed.bad_samples.counts == {5: 2}
-    assert resumed.counts == {"steps": 0, "faults": 2, "skips": 2, "rollbacks": 0, "divergences": 0, "spikes": 0}
+    none = dict.fromkeys(("steps", "rollbacks", "divergences", "spikes", "dropped_samples"), 0)
+    assert resumed.counts == none | {"faults": 2, "skips": 2}
 
 
 def test_rows_of_other_ranks_are_counted_once_and_told_apart():

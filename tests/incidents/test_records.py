@@ -65,7 +65,7 @@ def test_a_file_is_not_a_folder_of_incidents():
         (lambda text: "", "truncated"),
         (lambda text: "[1, 2]", "no format version"),
         (lambda text: "[" * 100_000, "recursion"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3, and this surefoot reads"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "version 4, and this surefoot reads"),
         (lambda text: text.replace('"kind": "fault"', '"kind": "flood"'), "kind is not valid"),
         (lambda text: text.replace('"lineno": 31', '"lineno": []'), r"diagnosis\.lineno is not valid"),
     ],

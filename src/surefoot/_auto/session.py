@@ -128,6 +128,7 @@ class Session:
             return
         if self._discovery:
             self._discovery.count_last_steps()
+        self.summary.close_logs()
         is_first_rank = os.environ.get("RANK", "0") == "0" and self.summary.rank == 0
         if is_first_rank and (self.summary or self.reports_nothing_guarded):
             with suppress(OSError, ValueError):  # the program has closed a stream

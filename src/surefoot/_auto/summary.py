@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING
 
 from surefoot._failures import failures
 from surefoot._patching import ignore
-from surefoot._records.text import printable, row_counts, short_path
+from surefoot._records import Row, Totals
+from surefoot._records.rows import row_counts
+from surefoot._records.text import printable, short_path
 
 if TYPE_CHECKING:
     from surefoot._incidents.log import IncidentLog
 
 logger = logging.getLogger("surefoot")
 
+_MAX_ROWS, _MAX_DATASETS = 5, 5
 _NOTHING = (
     "nothing was guarded, because no torch.optim optimizer stepped in this process. "
     "An update that is written by hand cannot be guarded."
@@ -40,6 +43,12 @@ class Summary:
     def runs(self) -> list["IncidentLog"]:
         """Return the logs of the guards whose optimizers have been asked for an update."""
         return [log for logs in self._logs.values() for log in logs if log.has_updated is not None]
+
+    def close_logs(self) -> None:
+        """Make the totals on disk final, also those of guards that are still open."""
+        for logs in self._logs.values():
+            for log in logs:
+                log.close()
 
     @contextmanager
     def noting_refusal(self, name: str) -> Iterator[None]:
@@ -74,7 +83,7 @@ def _describe(name: str, logs: list["IncidentLog"]) -> str:
     counts: Counter[str] = sum((Counter(log.counts) for log in logs), Counter())
     incidents = [incident for log in logs for incident in log.incidents if incident.action != "record"]
     warnings = Counter(incident.kind for incident in incidents if incident.action == "warn")
-    events = [f"{_count(counts['dropped_samples'], 'row')} dropped"] * bool(counts["dropped_samples"])
+    events = [str(Totals.of_all([log.totals for log in logs]))] * bool(counts["dropped_samples"])
     events += [f"{counts['skips']:,} skipped"] * bool(counts["skips"])
     events += [_count(counts["rollbacks"], "rollback")] * bool(counts["rollbacks"])
     events += [_count(number, kind) for kind, number in warnings.items()]
@@ -87,11 +96,25 @@ def _describe(name: str, logs: list["IncidentLog"]) -> str:
     runs = f" in {len(logs):,} runs" * (len(logs) > 1)
     lines = [f"guarded {name} for {_count(counts['steps'], 'step')}{runs}: {', '.join(events) or 'no faults'}."]
     lines += [log.unguarded for log in logs if log.unguarded][:1]
-    if rows := sum((Counter(log.bad_samples.counts) for log in logs), Counter[int]()):
-        lines.append(f"Bad dataset rows: {row_counts(rows)}.")
+    lines += _bad_rows(logs)
     if folder := next((incident.directory for incident in reversed(incidents) if incident.directory), None):
         lines.append(f"For the details, run: surefoot show {shlex.quote(short_path(folder.parent))}")
     return "\n  ".join(lines)
+
+
+def _bad_rows(logs: list["IncidentLog"]) -> list[str]:
+    """Return a line for each dataset."""
+    from surefoot._incidents import BadRows  # imports pydantic, which a program that trains nothing does not need
+
+    by_dataset: dict[str | None, list[Row]] = {}
+    for row in BadRows(row for log in logs for row in log.bad_samples):
+        by_dataset.setdefault(row.dataset, []).append(row)
+    lines = [
+        f"Bad dataset rows: {row_counts(rows, _MAX_ROWS)}." + f" Rows are counted in {dataset}." * bool(dataset)
+        for dataset, rows in by_dataset.items()
+    ]
+    more = len(lines) - _MAX_DATASETS
+    return lines[:_MAX_DATASETS] + [f"There are bad rows in {_count(more, 'more dataset')}."] * (more > 0)
 
 
 def _count(number: int, noun: str) -> str:

@@ -3,8 +3,8 @@
 import operator
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.dataloader import LOADER_PATCHES, LoaderParts, loader_parts
 from surefoot._data.collation import keeps_order
+from surefoot._data.rereading import Rereader
 from surefoot._failures import ignoring_failures
 from surefoot._tensors.trees import parse_batch
 
@@ -31,7 +32,7 @@ class Fetch:
         self.source, self.number, self._index = source, number, index
         tensors = {path: entry for path, entry in entries.items() if isinstance(entry, Tensor)}
         self._tensors = {path: weakref.ref(tensor) for path, tensor in tensors.items()}
-        self._versions = tensor_versions(list(tensors.values()))
+        self._versions = dict(zip(tensors, tensor_versions(list(tensors.values())), strict=True))
         self.kept: dict[str, Any] = {}
         self.nbytes = 0
         #: Tensors that are too large to copy out of shared memory.
@@ -42,6 +43,8 @@ class Fetch:
             elif isinstance(entry, (str, list, tuple)) and isinstance(next(iter(entry), None), str):
                 self.kept[path] = entry
                 self.nbytes += len(entry) * len(entry[0])
+            elif type(entry) is int and not source.batched:  # perhaps the id of a lone item
+                self.kept[path] = entry
 
     def _keep_tensor(self, path: str, tensor: Tensor) -> None:
         if not tensor.is_cpu or tensor.requires_grad or tensor.is_nested or tensor.layout != torch.strided:
@@ -54,11 +57,11 @@ class Fetch:
         self.kept[path] = tensor
         self.nbytes += tensor.nbytes
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self, paths: Iterable[str] | None = None) -> dict[str, Tensor]:
         """Return by path the tensors that are still as they were delivered."""
         found = {}
-        for (path, reference), version in zip(self._tensors.items(), self._versions, strict=True):
-            tensor, kept = reference(), self.kept.get(path)
+        for path in self._tensors if paths is None else paths:
+            tensor, kept, version = self._tensors[path](), self.kept.get(path), self._versions[path]
             if tensor is not None and tensor_versions([tensor]) == [version]:
                 found[path] = tensor
             elif kept is not None and kept is not tensor:
@@ -67,7 +70,7 @@ class Fetch:
 
     def edited(self) -> list[Tensor]:
         """Return the tensors that have been written in place since."""
-        pairs = zip((reference() for reference in self._tensors.values()), self._versions, strict=True)
+        pairs = ((reference(), self._versions[path]) for path, reference in self._tensors.items())
         return [tensor for tensor, version in pairs if tensor is not None and tensor_versions([tensor]) != [version]]
 
     @property
@@ -99,7 +102,8 @@ class Source:
     """One iterator of a DataLoader. It is held weakly, so that the user can free the dataset."""
 
     def __init__(self, iterator: Any) -> None:
-        self.iterator = weakref.ref(iterator)
+        self.rereader = rereader = Rereader()
+        self.iterator = weakref.ref(iterator, lambda _: rereader.forget())
         parts = loader_parts(iterator)
         self.streams, self.batched, self.keeps_order = parts.streams, parts.batched, keeps_order(parts)
         self.has_workers = parts.workers > 0
@@ -108,6 +112,10 @@ class Source:
     def parts(self) -> LoaderParts | None:
         iterator = self.iterator()
         return None if iterator is None else loader_parts(iterator)
+
+
+class Follower(Protocol):
+    def source_opened(self, source: Source) -> None: ...
 
 
 class _Recent:
@@ -121,6 +129,8 @@ class _Recent:
 
     def add(self, number: int, index: Any, batch: Any) -> None:
         fetch = Fetch(self.source, number, index, dict(parse_batch(batch).leaves()))
+        if number == 0:  # persistent workers keep their iterator, and the dataset may change between epochs
+            self.source.rereader.forget()
         if self.fetches:
             self.fetches[-1].shared.clear()
         self.fetches.append(fetch)
@@ -138,6 +148,7 @@ class FetchLog:
     def __init__(self) -> None:
         # Apart for each iterator, so that an evaluation does not push out a prefetched training batch.
         self._recent: dict[weakref.ref[Any], _Recent] = {}
+        self.followers: weakref.WeakSet[Follower] = weakref.WeakSet()
         LOADER_PATCHES.subscribe(self)
 
     def __iter__(self) -> Iterator[Fetch]:
@@ -149,4 +160,6 @@ class FetchLog:
         with ignoring_failures():  # a batch that cannot be read is not noted, and its rows are unknown
             if (key := weakref.ref(iterator)) not in self._recent:
                 self._recent[key] = _Recent(Source(iterator))
+                for follower in list(self.followers):
+                    follower.source_opened(self._recent[key].source)
             self._recent[key].add(number, index, batch)

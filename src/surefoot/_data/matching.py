@@ -1,114 +1,130 @@
 """Finds the samples of a step's inputs in the batches that were fetched."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from surefoot._data.fetches import Fetch
-from surefoot._records import Diagnosis
-from surefoot._tensors.trees import parse_batch
+from surefoot._data.tables import Table, Tables, fingerprints
+
+_tables: WeakKeyDictionary[Fetch, Tables] = WeakKeyDictionary()
 
 
 class Slot(NamedTuple):
-    """A position in a fetched batch."""
+    """A position in a fetched batch, if that is read as having `size` samples."""
 
     fetch: Fetch
     position: int
+    size: int
 
 
-def find_samples(
-    diagnosis: Diagnosis, samples: Sequence[int], inputs: Any, fetches: Sequence[Fetch]
-) -> list[set[Slot]] | None:
-    """Return, for each sample, the slots that hold it: several if their values are equal. None without proof.
+class Part(NamedTuple):
+    """An input that has all `size` samples, on its first or second axis, or that is a part of one `sample`."""
 
-    Every tensor that may carry the samples must be traced to the same slot. One that is not may be a mix of
-    rows, or come from somewhere else.
-    """
-    tensors = {path: leaf for path, leaf in parse_batch(inputs).leaves() if _is_data(leaf)}
-    if not tensors:
-        return None
-    size = diagnosis.batch_size or len(max(tensors.values(), key=Tensor.numel))
-    if diagnosis.phase == "input" and diagnosis.path in tensors:
-        # The bad value itself is here, so the other tensors only help to tell equal batches apart.
-        blamed = _trace({diagnosis.path: tensors[diagnosis.path]}, size, samples, fetches)
-        if blamed and all(len(slots) == 1 for slots in blamed):
-            return blamed
-    return _trace(tensors, size, samples, fetches)
+    path: str
+    tensor: Tensor
+    size: int
+    sample: int | None = None
 
+    @property
+    def rows(self) -> Tensor:
+        return self.tensor if self.sample is None else self.tensor[None]
 
-def _is_data(leaf: Any) -> bool:
-    if not isinstance(leaf, Tensor) or isinstance(leaf, nn.Parameter):
-        return False
-    return leaf.layout == torch.strided and not leaf.is_nested and leaf.dim() > 0 and leaf.numel() > 0
+    @property
+    def is_time_first(self) -> bool:
+        return self.sample is None and len(self.tensor) != self.size
+
+    def rows_for(self, samples: Sequence[int]) -> dict[int, int]:
+        """Return the row of each of the samples that it has."""
+        if self.sample is None:
+            return {sample: sample for sample in samples}
+        return {self.sample: 0} if self.sample in samples else {}
 
 
-def _trace(
-    tensors: dict[str, Tensor], size: int, samples: Sequence[int], fetches: Sequence[Fetch]
-) -> list[set[Slot]] | None:
-    delivered = [(fetch, path, t) for fetch in fetches for path, t in fetch.tensors().items() if _is_data(t)]
-    traces, untraced = [], []
-    for path, tensor in tensors.items():
-        if size in tensor.shape[:2]:
-            fitting = [(f, t) for f, _, t in delivered if len(tensor) == size or not f.is_stacked]
-            if not (trace := _trace_tensor(tensor, samples, fitting)):
-                untraced.append(tensor)
-        else:  # a constant, or one item in a list of samples, which must still be in its place
-            same = [f for f, at, t in delivered if f".{path}".endswith(f".{at}") and _is_copy(tensor, t)]
-            trace = [{Slot(fetch, sample) for fetch in same if not fetch.is_stacked} for sample in samples]
-        if trace and all(trace):
-            traces.append(trace)
-    slots = [set.intersection(*each) for each in zip(*traces, strict=True)]
-    if not slots or not all(slots):
-        return None
-    # The guard copies a tensor before the loop writes to it, and then the original no longer shows a match.
-    edited = [t for fetch in {s.fetch for s in set.union(*slots)} for t in fetch.edited()]
-    are_copies = all(any(t.shape == tensor.shape and not _is_copy(tensor, t) for t in edited) for tensor in untraced)
-    return slots if are_copies else None
+#: For each sample of one input, the slots that hold it: several if their values are equal.
+Trace = dict[int, set[Slot]]
 
 
-def _trace_tensor(
-    tensor: Tensor, samples: Sequence[int], delivered: list[tuple[Fetch, Tensor]]
-) -> list[set[Slot]] | None:
-    """Try the proofs from the strongest on: the same memory, equal tensors, equal rows."""
-    views = [(fetch, start) for fetch, other in delivered if (start := _first_row(tensor, other)) is not None]
-    if not views:
-        tensor = tensor.detach().cpu()
-        views = [(fetch, 0) for fetch, t in delivered if _is_copy(tensor, t)]
-    if views:
-        return [{Slot(fetch, start + sample) for fetch, start in views} for sample in samples]
-    if max(samples) >= len(tensor):
-        return None
-    rows = tensor.reshape(len(tensor), -1)
-    tables = [(fetch, t.reshape(len(t), -1)) for fetch, t in delivered if t[0].numel() == rows.shape[1]]
-    slots = [
-        {Slot(fetch, row) for fetch, t in tables for row in _equal(rows[sample], t).all(1).nonzero()[:, 0].tolist()}
-        for sample in samples
+def trace_parts(parts: Sequence[Part], samples: Sequence[int], fetches: Iterable[Fetch]) -> dict[str, Trace]:
+    """Trace each input by the strongest proof: the same memory, an equal tensor, or equal rows."""
+    everywhere = {fetch: _tables.get(fetch) or _tables.setdefault(fetch, Tables(fetch)) for fetch in fetches}
+    traces = {part.path: _by_memory(part, samples, everywhere) for part in parts}
+    copies = [(part, fingerprints(part.rows, part.tensor.dtype)) for part in parts if not traces[part.path]]
+    # A mask may be the same in every batch, so the most varied input goes first, and the others start where it led.
+    for part, prints in sorted(copies, key=lambda pair: (-len(set(pair[1])), -pair[0].tensor.numel())):
+        found = {slot.fetch for trace in traces.values() for slots in trace.values() for slot in slots}
+        near = {fetch: everywhere[fetch] for fetch in found}
+        traces[part.path] = _by_value(part, prints, samples, near) or _by_value(part, prints, samples, everywhere)
+    return traces
+
+
+def _by_memory(part: Part, samples: Sequence[int], fetches: Mapping[Fetch, Tables]) -> Trace:
+    address, rows = part.tensor.data_ptr(), part.rows
+    views = [
+        (fetch, table, start)
+        for fetch, tables in fetches.items()
+        if (paths := tables.paths_at(address))
+        for table in tables.read(fetch, paths)
+        if table.may_hold(rows) and (start := _first_row(rows, table.rows)) is not None
     ]
-    return slots if all(slots) else None
+    return _aligned(part, samples, views)
+
+
+def _by_value(part: Part, prints: list[int], samples: Sequence[int], fetches: Mapping[Fetch, Tables]) -> Trace:
+    rows, wanted = part.rows.detach(), part.rows_for(samples)
+    width, distinct = rows[0].numel(), set(prints)
+    known = {fetch: tables.fingerprints(fetch, rows.dtype, width) for fetch, tables in fetches.items()}
+    whole = [(fetch, t) for fetch in fetches if distinct <= known[fetch] for t in fetches[fetch].read(fetch)]
+    copies = [(fetch, table, 0) for fetch, table in whole if is_copy(rows, table.rows)]
+    if (trace := _aligned(part, samples, copies)) or part.is_time_first:
+        return trace
+    trace = {sample: set() for sample in wanted}
+    for fetch, tables in fetches.items():
+        present = {sample: row for sample, row in wanted.items() if prints[row] in known[fetch]}
+        for table in tables.read(fetch) if present else ():
+            for sample, row in present.items() if table.rows[0].numel() == width and table.may_hold(rows) else ():
+                equal = _equal(rows[row].flatten(), table.rows.reshape(len(table.rows), -1)).all(1)
+                trace[sample] |= {Slot(fetch, table.first + at, table.size) for at in equal.nonzero()[:, 0].tolist()}
+    return {sample: slots for sample, slots in trace.items() if slots}
+
+
+def _aligned(part: Part, samples: Sequence[int], matches: list[tuple[Fetch, Table, int]]) -> Trace:
+    """Return the trace of an input whose rows are those of each table from a given one on."""
+    if part.is_time_first:
+        fetches = [f for f, table, _ in matches if not f.is_stacked and table.rows.shape[1:] == part.tensor.shape[1:]]
+        return {sample: {Slot(fetch, sample, part.size) for fetch in fetches} for sample in samples if fetches}
+    return {
+        sample: {Slot(fetch, table.first + start + row, table.size) for fetch, table, start in matches}
+        for sample, row in part.rows_for(samples).items()
+        if matches
+    }
 
 
 def _first_row(view: Tensor, tensor: Tensor) -> int | None:
     """If each row of `view` lies within one row of `tensor`, in order, return the row at which it starts."""
-    if view is tensor:
-        return 0
-    same_memory = view.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
-    if not (same_memory and view.dtype == tensor.dtype and tensor.is_contiguous()):
+    if view.dtype != tensor.dtype or view.device != tensor.device:
         return None
-    width = tensor[0].numel()
-    start, inside = divmod(int(view.storage_offset()) - int(tensor.storage_offset()), width)
+    offset = (view.data_ptr() - tensor.data_ptr()) // tensor.element_size()
+    if (offset, view.shape, view.stride()) == (0, tensor.shape, tensor.stride()):
+        return 0
+    if not tensor.is_contiguous():
+        return None
+    width = tensor.numel() // len(tensor)
+    start, inside = divmod(offset, width)
     last = inside + sum((size - 1) * stride for size, stride in zip(view.shape[1:], view.stride()[1:], strict=True))
     in_step = len(view) == 1 or view.stride(0) == width
     return start if in_step and last < width and 0 <= start <= len(tensor) - len(view) else None
 
 
-def _is_copy(tensor: Tensor, fetched: Tensor) -> bool:
+def is_copy(tensor: Tensor, fetched: Tensor) -> bool:
     return tensor is fetched or (tensor.shape == fetched.shape and bool(_equal(tensor, fetched).all()))
 
 
 def _equal(tensor: Tensor, fetched: Tensor) -> Tensor:
     """Compare by element, as if `fetched` had been moved and cast to another precision. NaN equals NaN."""
     both_float = tensor.is_floating_point() and fetched.is_floating_point()
-    fetched = fetched.detach().to(tensor.device, tensor.dtype if both_float else fetched.dtype)
+    tensor = tensor.detach().to(fetched.device)
+    fetched = fetched.detach().to(tensor.dtype if both_float else fetched.dtype)
     return (tensor == fetched) | (tensor.isnan() & fetched.isnan())

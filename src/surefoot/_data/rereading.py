@@ -21,11 +21,25 @@ _MAX_COPIED_ITEMS, _MAX_COPIED_BYTES = 2000, 16 * 2**20
 _IMMUTABLE_PACKAGES = ("pyarrow", "datasets.table")
 
 
-@contextmanager
-def private_copy(parts: LoaderParts) -> Iterator[LoaderParts]:
-    """Yield the parts with a copy of the dataset and collate function. Raises if they hold an open file or a lock."""
-    with drawing_from(RNGState.capture()):
-        yield _copy(parts)
+class Rereader:
+    """Keeps one copy of a loader's dataset and collate function for an epoch, since copying a tokenizer is slow."""
+
+    def __init__(self) -> None:
+        self._copy: LoaderParts | None = None
+        #: Whether the latest batch that was made again had each of its rows in its own place.
+        self.was_in_order = False
+
+    def forget(self) -> None:
+        self._copy = None
+
+    @contextmanager
+    def reading(self, parts: LoaderParts) -> Iterator[LoaderParts]:
+        """Yield the copy, and then restore the RNG state. Raises if the parts hold an open file or a lock."""
+        with drawing_from(RNGState.capture()):
+            if self._copy is None and type(parts.dataset) in (list, tuple):  # reading a list changes nothing
+                self._copy = _copy(parts._replace(dataset=None))._replace(dataset=parts.dataset)
+            self._copy = self._copy or _copy(parts)
+            yield self._copy
 
 
 def read_rows(parts: LoaderParts, indices: Sequence[int]) -> Any:

@@ -11,7 +11,7 @@ from torch import OutOfMemoryError
 from torch.optim import Optimizer
 
 from surefoot._compat.graph import TRACING
-from surefoot._data import RowTracker, merge_rows
+from surefoot._data import Fails, RowTracker, merge_rows
 from surefoot._diagnosis import diagnose_step, find_samples, nan_in_inputs, not_repeatable
 from surefoot._failures import failures, ignoring_failures
 from surefoot._options import Options
@@ -75,7 +75,7 @@ class Diagnoser:
                     found = found and not_repeatable(found, same_inputs=True)
                 if found:
                     bad = [("later", index) for index, each in enumerate(later) if _has_bad_loss(each)]
-                    bad = [key for key in bad if found.dataset_indices and key in replays.steps]
+                    bad = [key for key in bad if found.rows and key in replays.steps]
                     others = [
                         self._replayer.contained(self._trace, replays, key, [], False, in_a_row, lands) for key in bad
                     ]
@@ -112,10 +112,15 @@ class Diagnoser:
         found = diagnose_step(replays, label, optimizers=optimizers, repeat=repeat, same_inputs=is_exact)
         if found and first and found.samples != first[0].samples:
             self._needs_search.add(_kind(found))
-        return found and self._with_rows(found, replays.steps[label], lands=lands)
 
-    def _with_rows(self, diagnosis: Diagnosis, step: RecordedStep, *, lands: bool) -> Diagnosis:
-        return self.rows.add_rows(diagnosis, step.inputs, show=self._options.save_batch, may_reread=not lands)
+        def fails(change: Any) -> bool:
+            return not replays.run(label, inputs=change, backward=True).is_finite
+
+        may_vary = replays.can_vary_inputs and not lands
+        return found and self._with_rows(found, replays.steps[label], lands=lands, fails=fails if may_vary else None)
+
+    def _with_rows(self, found: Diagnosis, step: RecordedStep, *, lands: bool, fails: Fails | None = None) -> Diagnosis:
+        return self.rows.add_rows(found, step.inputs, show=self._options.save_batch, may_reread=not lands, fails=fails)
 
     def explain_spike(self, step: StepState, finding: Finding, usual_norm: float, *, update_lands: bool) -> Finding:
         """Return a harmful spike with the rank, the micro-batch and the samples whose gradient is far out."""
@@ -143,7 +148,7 @@ class Diagnoser:
             recorded = replays.steps[label]
             if threshold > usual_norm and (samples := find_samples(replays.model, recorded.inputs, is_far_out)):
                 found = replace(unknown, samples=samples, cause="batch", hint=_OUTLIERS)
-                return self._with_rows(found, recorded, lands=update_lands)
+                return self._with_rows(found, recorded, lands=update_lands, fails=is_far_out)
             return None
 
         return replace(finding, diagnosis=ask(question)[rank] or unknown)

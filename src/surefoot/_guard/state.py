@@ -19,7 +19,7 @@ from surefoot._recovery import LRBackoff, Recovery
 from surefoot._replay import Replayer
 from surefoot._state.components import TrainingComponents
 
-_VERSION, _READABLE_VERSIONS = 2, (1, 2)
+_VERSION, _READABLE_VERSIONS = 3, (1, 2, 3)
 _REQUIRED = {"counts", "readings", "incidents", "tally", "replays_used", "detector", "unseen", "rate", "recovery"}
 # After a harmful update has landed, the loss has this long to show it.
 _STEPS_TO_SETTLE = 20

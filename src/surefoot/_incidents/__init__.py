@@ -1,8 +1,10 @@
 """Incidents: the record, its folder on disk, and replaying it. `archive`, `replay` and `log` import torch."""
 
+from surefoot._incidents.bad_rows import BadRows, row_to_json, rows_of
 from surefoot._incidents.incident import Incident, StepCapture, from_json, repeat_key, to_json
-from surefoot._incidents.loading import BadRows, load_bad_rows, load_incidents, load_readable, raise_together
+from surefoot._incidents.loading import load_incidents, load_readable, raise_together
 from surefoot._incidents.redaction import without_batch_values
+from surefoot._incidents.rows_file import read_listing
 from surefoot._incidents.store import IncidentStore
 
 __all__ = [
@@ -11,11 +13,13 @@ __all__ = [
     "IncidentStore",
     "StepCapture",
     "from_json",
-    "load_bad_rows",
     "load_incidents",
     "load_readable",
     "raise_together",
+    "read_listing",
     "repeat_key",
+    "row_to_json",
+    "rows_of",
     "to_json",
     "without_batch_values",
 ]

@@ -18,7 +18,7 @@ OPTIMIZERS = "optimizers.safetensors"
 
 #: Starts the name of a folder that is being written or deleted, which readers pass over.
 PARTIAL = ".partial-"
-#: Lies beside the folders, with a line for each step that dataset rows spoiled. Ranks above 0 add a suffix.
+#: Lies beside the folders, and lists the bad rows and the totals. Ranks above 0 add a suffix.
 BAD_ROWS = "bad-rows{}.jsonl"
 _GITIGNORE = ".gitignore"
 _OWN_NAMES = re.compile(r"step-\d+.*|bad-rows.*\.jsonl|\..*")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import json
+import re
 import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from surefoot._state.modules import Models
     from surefoot._state.rng import RNGState
 
-#: Version 2 only added fields and a kind, so version 1 is read with their defaults.
-VERSION = 2
+#: Later versions only added fields, a kind and an action, so earlier ones are read with the defaults.
+VERSION = 3
 
 Kind = Literal["fault", "divergence", "spike", "warning"]
 Action = Literal["drop", "skip", "rollback", "stop", "warn", "record"]
@@ -77,7 +78,8 @@ class Incident:
 
         `loss_fn(model, batch)` returns the loss. A fault in the update needs `optimizer`, and an incident
         saved without its batch needs `batch`. The model, the optimizer and the RNG state are left as
-        they were. Raises `IncidentError` for a missing or damaged file, or a model with other parameters.
+        they were. A repeat of a fault uses the weights that were saved with the first, with a warning if its own
+        were different. Raises `IncidentError` for a missing or damaged file, or a model with other parameters.
         """
         from surefoot._incidents.replay import replay  # imports torch
 
@@ -125,7 +127,8 @@ def repeat_key(incident: Incident) -> Hashable | None:
     if incident.kind not in ("fault", "spike") or incident.action in ("stop", "rollback"):
         return None
     found = incident.diagnosis or Diagnosis()
-    return incident.kind, incident.action, found.phase, found.op, found.filename, found.lineno, found.path, found.tensor
+    path = found.path and re.sub(r"\.\d+\b", "", found.path)  # without the sample's place in a list
+    return incident.kind, incident.action, found.phase, found.op, found.filename, found.lineno, path, found.tensor
 
 
 _SCHEMA = TypeAdapter(Incident)
@@ -141,9 +144,9 @@ def from_json(data: dict[str, Any]) -> Incident:
     """The inverse of `to_json`. Raises `IncidentError` for another version or a field of the wrong type."""
     if not isinstance(data, dict) or "version" not in data:
         raise IncidentError("it has no format version, so it is not an incident")
-    if data["version"] not in (1, VERSION):
+    if data["version"] not in range(1, VERSION + 1):
         raise IncidentError(
-            f"it has format version {data['version']!r:.20}, and this surefoot reads 1 and {VERSION}. "
+            f"it has format version {data['version']!r:.20}, and this surefoot reads 1 to {VERSION}. "
             "Open it with the release that wrote it, or a newer one"
         )
     try:

@@ -4,29 +4,17 @@ import json
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
-
-from pydantic import TypeAdapter
 
 from surefoot._errors import IncidentError
-from surefoot._incidents.folders import BAD_ROWS, BATCH, OPTIMIZERS, PARTIAL, RECORD, SETUP, WEIGHTS
+from surefoot._incidents.folders import BATCH, OPTIMIZERS, PARTIAL, RECORD, SETUP, WEIGHTS
 from surefoot._incidents.incident import Incident, from_json
 
 logger = logging.getLogger("surefoot")
 
 _MAX_RECORD_BYTES = 64 * 2**20
 _FOLDER_NAME = re.compile(r"step-\d{6,}(-rank\d+)?(-\d+)?")
-_ROWS = TypeAdapter(list[tuple[int, int | None]])
-
-
-class BadRows(NamedTuple):
-    """How many steps each dataset row has spoiled, and for a Subset the index underneath."""
-
-    counts: Counter[int]
-    base_indices: dict[int, int]
 
 
 def load_incidents(directory: str | os.PathLike[str]) -> list[Incident]:
@@ -55,34 +43,6 @@ def load_readable(directory: Path) -> tuple[list[Incident], list[IncidentError]]
         except (OSError, ValueError, RecursionError) as error:
             errors.append(IncidentError(f"Cannot open {folder / RECORD}: {error}."))
     return [incident for _, incident in sorted(found, key=lambda pair: pair[0])], errors
-
-
-def load_bad_rows(directory: Path, incidents: Sequence[Incident]) -> tuple[BadRows, list[IncidentError]]:
-    """Return the bad rows of a folder and its `incidents`, and an error for each file that is damaged."""
-    listed: list[tuple[int, int | None]] = []
-    errors = []
-    for path in sorted(directory.glob(BAD_ROWS.format("*"))):
-        try:
-            lines = path.read_bytes().split(b"\n")[:-1]  # a live run may not have finished the last line
-        except OSError as error:
-            errors.append(IncidentError(f"Cannot read {path}: {error.strerror}."))
-            continue
-        parsed = list(map(_parse_rows, lines))
-        listed += [row for rows in parsed for row in rows or ()]
-        if None in parsed:
-            errors.append(IncidentError(f"Cannot read line {parsed.index(None) + 1} of {path}: it is damaged."))
-    # Incidents that were moved away from that file still know their own rows.
-    diagnoses = [incident.diagnosis for incident in incidents if incident.diagnosis and incident.kind != "warning"]
-    counts = Counter(index for index, _ in listed) | Counter(i for d in diagnoses for i in d.dataset_indices or ())
-    pairs = [*listed, *((row.index, row.base_index) for diagnosis in diagnoses for row in diagnosis.rows)]
-    return BadRows(counts, {i: base for i, base in pairs if i is not None and base is not None}), errors
-
-
-def _parse_rows(line: bytes) -> list[tuple[int, int | None]] | None:
-    try:
-        return _ROWS.validate_python(json.loads(line)["rows"])
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return None
 
 
 def raise_together(errors: Sequence[IncidentError]) -> None:

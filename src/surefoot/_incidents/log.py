@@ -1,21 +1,23 @@
 """Counts, keeps, saves and logs one run's incidents."""
 
 import logging
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+import uuid
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from surefoot._distributed.ranks import Ranks
-from surefoot._incidents.incident import Action, Incident, Kind, StepCapture, from_json, repeat_key, to_json
-from surefoot._incidents.redaction import without_previews
+from surefoot._incidents.bad_rows import BadRows, row_to_json, rows_of
+from surefoot._incidents.incident import Action, Incident, Kind, StepCapture, from_json, to_json
+from surefoot._incidents.redaction import without_contents, without_previews
+from surefoot._incidents.repeats import Repeats
 from surefoot._incidents.store import IncidentStore
 from surefoot._options import Options
 from surefoot._patching import ignore
-from surefoot._records import Diagnosis, StepMetrics
-from surefoot._records.text import printable, row_counts
+from surefoot._records import Row, StepMetrics, Totals
 
 logger = logging.getLogger("surefoot")
 
@@ -25,39 +27,10 @@ _MAX_INCIDENTS = 1000
 _INCIDENTS_WITH_HISTORY = 20
 # A fault that begins on all of a thousand ranks is not worth a thousand folders.
 _MAX_SAVING_RANKS = 8
-_REPEATS_LOGGED = 10
 _DROPS_SAVED = 10
 
 _COUNTS = ("steps", "faults", "skips", "rollbacks", "divergences", "spikes", "dropped_samples")
 _LEVELS = {"record": logging.INFO, "stop": logging.ERROR}
-
-
-@dataclass
-class _Repeats:
-    first_step: int
-    count: int = 0
-    rows: Counter[int] = field(default_factory=Counter)
-    causes: set[str] = field(default_factory=set)
-
-
-class BadSamples:
-    """`counts` maps a dataset index to its number of failed steps."""
-
-    def __init__(self) -> None:
-        self.counts: dict[int, int] = {}
-
-    def count(self, diagnosis: Diagnosis) -> Diagnosis:
-        """Count one step against the diagnosis's rows, and return it with their totals."""
-        for index in diagnosis.dataset_indices or ():
-            self.counts[index] = self.counts.get(index, 0) + 1
-        rows = (row if row.index is None else replace(row, failures=self.counts[row.index]) for row in diagnosis.rows)
-        return replace(diagnosis, rows=tuple(rows))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {str(index): count for index, count in self.counts.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts = {int(index): count for index, count in state.items()}
 
 
 class IncidentLog:
@@ -82,9 +55,12 @@ class IncidentLog:
         self.counts = dict.fromkeys(_COUNTS, 0)
         #: How many samples the steps have had, or 0 if that is not known, and how many updates were applied.
         self.rows_seen = self.updates = 0
-        self.bad_samples = BadSamples()
+        self.bad_samples = BadRows()
         self.first_step_number = 0
-        self._repeats: dict[Hashable, _Repeats] = {}
+        self._repeats = Repeats()
+        #: Names the run's totals on disk, from its first bad row on. A resumed run goes on under the same name.
+        self._run: str | None = None
+        self._noted_totals: Totals | None = None
         #: Whether an update has landed in this process. None until an optimizer has been asked for one.
         self.has_updated: bool | None = None
         self.is_lost = False
@@ -92,6 +68,10 @@ class IncidentLog:
         self.on_change: Callable[[IncidentLog], None] = ignore
         #: Says why the guard has had to leave the run alone.
         self.unguarded: str | None = None
+
+    @property
+    def totals(self) -> Totals:
+        return Totals(self.counts["dropped_samples"], self.rows_seen, self.updates, self.counts["steps"])
 
     def note_update(self, *, landed: bool) -> None:
         if not self.has_updated and landed is not self.has_updated:
@@ -115,8 +95,7 @@ class IncidentLog:
 
     def wants_capture(self, incident: Incident) -> bool:
         """Return whether `record` would save the incident in a folder, and so has a use for its capture."""
-        repeats = self._repeats.get(repeat_key(incident))
-        is_routine = incident.action == "drop" and repeats is not None and repeats.count >= _DROPS_SAVED
+        is_routine = incident.action == "drop" and self._repeats.count_of(incident) >= _DROPS_SAVED
         return self._store is not None and self._ranks.rank in self._speakers(incident) and not is_routine
 
     def _speakers(self, incident: Incident) -> Sequence[int]:
@@ -130,22 +109,37 @@ class IncidentLog:
         incident.history = tuple(self.history)
         self.count(incident.kind, incident.action)
         self.counts["dropped_samples"] += incident.dropped
-        rows: list[int] = []
-        if incident.diagnosis and incident.kind != "warning":  # a warning spoils no step, and may be of other data
-            incident.diagnosis = self.bad_samples.count(incident.diagnosis)
-            rows = incident.diagnosis.dataset_indices or []
+        if rows := rows_of(incident):
+            self._count_rows(incident, rows)
         self._keep(incident)
         if self._store and self.wants_capture(incident):
             self._store.save(incident, capture)
-        text = str(incident) if is_news else self._text(incident, rows)
+        text = str(incident) if is_news else self._repeats.note(incident, rows, incident.step + self.first_step_number)
         if self._ranks.rank == self._speakers(incident)[0]:
-            if self._store and incident.diagnosis and rows:
-                self._store.note_rows(incident.step, incident.diagnosis)
+            if self._store and rows:
+                self._store.note_rows(incident.step, rows)
             if text:
                 logger.log(_LEVELS.get(incident.action, logging.WARNING), "%s", text)
+        if rows or incident.dropped:
+            self._run = self._run or uuid.uuid4().hex
+            # For a run that is killed. This step may not have been counted yet.
+            self._note_totals()
 
     def close(self) -> None:
-        """Bring the totals on disk up to date. A run without incidents writes nothing. It may be called again."""
+        """Bring the totals on disk up to date, if the run has had bad rows. It may be called again."""
+        self._note_totals()
+
+    def _note_totals(self) -> None:
+        if self._store and self._run and self._ranks.leads and self.totals != self._noted_totals:
+            self._noted_totals = self.totals
+            self._store.note_totals(self._run, self.totals)
+
+    def _count_rows(self, incident: Incident, rows: Sequence[Row]) -> None:
+        assert incident.diagnosis
+        for row in rows:
+            self.bad_samples.add(row)
+        counted = (replace(row, failures=self.bad_samples.failures_of(row)) for row in incident.diagnosis.rows)
+        incident.diagnosis = replace(incident.diagnosis, rows=tuple(counted))
 
     def _keep(self, incident: Incident) -> None:
         self.incidents.append(incident)
@@ -155,29 +149,6 @@ class IncidentLog:
         if len(self.incidents) > _MAX_INCIDENTS:
             del self.incidents[_MAX_INCIDENTS // 2]  # the first and the latest tell the most
 
-    def _text(self, incident: Incident, rows: list[int]) -> str | None:
-        """Return all of an incident that tells something new, and less and less of its repeats."""
-        if (key := repeat_key(incident)) is None:
-            return str(incident)
-        repeats = self._repeats.setdefault(key, _Repeats(incident.step + self.first_step_number))
-        causes = {incident.root_cause.kind} if incident.root_cause else set()
-        has_new_row = any(row not in repeats.rows for row in rows) and repeats.count < _REPEATS_LOGGED
-        is_new = repeats.count == 0 or has_new_row or not causes <= repeats.causes
-        repeats.count += 1
-        repeats.rows.update(rows)
-        repeats.causes |= causes
-        if is_new:
-            return str(incident)
-        if repeats.count > _REPEATS_LOGGED and str(repeats.count).rstrip("0") not in ("1", "2", "5"):
-            return None
-        text = (
-            f"{incident.message}\n  The same {incident.kind} as at step {repeats.first_step}, {repeats.count:,} times"
-        )
-        text += f" so far: dataset {row_counts(repeats.rows)}." if repeats.rows else " so far."
-        if repeats.count == _REPEATS_LOGGED:
-            text += " From now on it is logged at 20, 50, 100 times, and so on."
-        return printable(text)
-
     def state_dict(self) -> dict[str, Any]:
         return {
             "counts": dict(self.counts),
@@ -185,12 +156,26 @@ class IncidentLog:
             "updates": self.updates,
             "readings": [list(metrics) for metrics in self.history],
             "incidents": [to_json(without_previews(incident)) for incident in self.incidents],
-            "bad_samples": self.bad_samples.state_dict(),
+            "bad_samples": {str(index): count for index, count in self.bad_samples.counts.items()},
+            "bad_rows": [row_to_json(without_contents(row)) for row in self.bad_samples],
+            "run": self._run,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts.update(state["counts"])
-        self.rows_seen, self.updates = state.get("rows_seen", 0), state.get("updates", 0)
+        state = _defaults_for(state) | state
+        self.counts.update(dict.fromkeys(_COUNTS, 0) | state["counts"])
+        self.rows_seen, self.updates, self._run = state["rows_seen"], state["updates"], state["run"]
         self.history = deque((StepMetrics(*metrics) for metrics in state["readings"]), maxlen=_HISTORY_STEPS)
         self.incidents[:] = map(from_json, state["incidents"])
-        self.bad_samples.load_state_dict(state.get("bad_samples", {}))  # version 1 has none
+        self.bad_samples = BadRows(Row(**row) for row in state["bad_rows"])
+
+
+def _defaults_for(state: dict[str, Any]) -> dict[str, Any]:
+    """Return what versions 1 and 2 of the state lack."""
+    counts = state["counts"]
+    return {
+        "rows_seen": 0,
+        "updates": max(counts["steps"] - counts["skips"] - counts["rollbacks"], 0),
+        "run": None,
+        "bad_rows": [{"index": int(index), "failures": n} for index, n in state.get("bad_samples", {}).items()],
+    }

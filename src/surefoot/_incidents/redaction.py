@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from surefoot._incidents.incident import Incident
-from surefoot._records import Diagnosis
+from surefoot._records import Diagnosis, Row
 
 # Listed by name, so that a field added to Diagnosis is private until someone decides that it is not.
 _PLACES = ("phase", "op", "module", "filename", "lineno", "function", "source", "context", "library")
@@ -11,11 +11,16 @@ _FINDINGS = ("path", "tensor", "samples", "harm", "cause", "reproduced", "spread
 _POSITIONS = ("batch_size", "dataset_indices", "batch_number", "batch_indices", "rows")
 
 
+def without_contents(row: Row) -> Row:
+    """Return only where the row is."""
+    return replace(row, id=None, preview=None)
+
+
 def without_previews(incident: Incident) -> Incident:
     """Return a copy with no row's text, id or file name."""
     if (diagnosis := incident.diagnosis) is None:
         return incident
-    rows = tuple(replace(row, preview=None) for row in diagnosis.rows)
+    rows = tuple(map(without_contents, diagnosis.rows))
     return replace(incident, diagnosis=replace(diagnosis, rows=rows))
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -42,6 +42,15 @@ _MAX_SAVED_FROZEN_BYTES = 2**18
 
 
 @dataclass
+class SavedWeights:
+    """The weights in the folder of an earlier incident, which lies beside that of its repeat."""
+
+    folder: str
+    step: int
+    checksum: int | None
+
+
+@dataclass
 class _Setup:
     """The tree in SETUP."""
 
@@ -53,6 +62,9 @@ class _Setup:
     training: dict[str, bool]
     #: The checksums of the frozen parameters that are not in WEIGHTS. Version 1 has none.
     left_out: dict[str, int] = field(default_factory=dict)
+    #: That of the other parameters and the buffers. Versions 1 and 2 have none.
+    checksum: int | None = None
+    weights_in: SavedWeights | None = None
 
 
 def frozen_checksums(model: nn.Module) -> dict[int, int]:
@@ -70,7 +82,19 @@ def unchanged_frozen(model: nn.Module, at_start: dict[int, int]) -> dict[str, in
     return {name: now[id(p)] for name, p in parameters_by_name(model).items() if id(p) in same}
 
 
-def setup_tree(model: nn.Module, rng_state: RNGState, left_out: dict[str, int]) -> dict[str, Any]:
+def weights_checksum(model: nn.Module, left_out: dict[str, int]) -> int | None:
+    """Return a checksum of the `weights_tree`, if there is one. Reads each tensor once."""
+    weights = weights_tree(model, left_out)
+    return None if weights is None else sum(checksums(t for t in weights.values() if not nn.parameter.is_lazy(t)))
+
+
+def setup_tree(
+    model: nn.Module,
+    rng_state: RNGState,
+    left_out: dict[str, int],
+    checksum: int | None,
+    weights_in: SavedWeights | None,
+) -> dict[str, Any]:
     """Return the RNG state, and all about the model but its values."""
     return {
         "random": rng_state.to_tensors(),
@@ -78,6 +102,8 @@ def setup_tree(model: nn.Module, rng_state: RNGState, left_out: dict[str, int]) 
         "frozen": [name for name, p in parameters_by_name(model).items() if not p.requires_grad],
         "training": {name: module.training for name, module in modules_by_name(model).items()},
         "left_out": left_out,
+        "checksum": checksum,
+        "weights_in": weights_in and asdict(weights_in),
     }
 
 
@@ -140,18 +166,38 @@ def replay(
 
     with gradients_enabled(), assignments_undone(model), objects_kept(filter(None, [optimizer])):
         _set_modes(model, setup)
-        if (folder / WEIGHTS).exists():
-            _check_frozen(folder, model, setup.left_out)
-            _set_weights(folder, model, _read(folder / WEIGHTS, device, dict[str, torch.Tensor]))
-        else:
-            logger.warning("%s has no weights, so the replay uses those that the model has now.", folder)
-        if optimizer is not None and (folder / OPTIMIZERS).exists():
-            stored = _read(folder / OPTIMIZERS, device, list[dict[str, Any]])
-            _set_optimizer_state(folder, model, optimizer, stored)
+        source, left_out = _find_weights(folder, step, setup, device)
+        if (source / WEIGHTS).exists():
+            _check_frozen(folder, model, left_out)
+            _set_weights(source, model, _read(source / WEIGHTS, device, dict[str, torch.Tensor]))
+        if optimizer is not None and (source / OPTIMIZERS).exists():
+            stored = _read(source / OPTIMIZERS, device, list[dict[str, Any]])
+            _set_optimizer_state(source, model, optimizer, stored)
         elif in_update:
             logger.warning("%s has no optimizer state, so the replay uses the optimizer as it is.", folder)
         recorded = RecordedStep(batch, lambda _, data: loss_fn(given, data), RNGState.from_tensors(setup.random))
         return diagnose_recorded(model, recorded, optimizer)
+
+
+def _find_weights(folder: Path, step: int, setup: _Setup, device: torch.device) -> tuple[Path, dict[str, int]]:
+    """Return the folder to take the weights from, and those that it leaves out. Warn if they are not the step's."""
+    missing = f"{folder} has no weights, so the replay uses those that the model has now."
+    if (earlier := setup.weights_in) is None:
+        if not (folder / WEIGHTS).exists():
+            logger.warning("%s", missing)
+        return folder, setup.left_out
+    source = folder.parent / Path(earlier.folder).name
+    other = _read(source / SETUP, device, _Setup) if (source / WEIGHTS).exists() and (source / SETUP).exists() else None
+    if other is None or other.checksum != earlier.checksum:  # another run may have taken the name
+        logger.warning("%s It repeats step %d, whose weights are no longer in %s.", missing, earlier.step, source)
+        return folder, setup.left_out
+    if setup.checksum is None or setup.checksum != other.checksum:
+        logger.warning(
+            "Step %d repeats the fault of step %d, so its own weights were not saved. The replay uses the earlier "
+            "ones in %s. If it is healthy, that may be why: test a fix on step %d.",
+            *(step, earlier.step, source, earlier.step),
+        )
+    return source, other.left_out
 
 
 def _read(path: Path, device: torch.device, kind: type[T]) -> T:

@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot._failures import failures
-from surefoot._incidents import folders
+from surefoot._incidents import folders, rows_file
 from surefoot._incidents.folders import BAD_ROWS, BATCH, OPTIMIZERS, RECORD, SETUP, WEIGHTS
-from surefoot._incidents.incident import Incident, StepCapture, to_json
-from surefoot._incidents.redaction import without_batch_values
-from surefoot._records import Diagnosis
+from surefoot._incidents.incident import Incident, StepCapture, repeat_key, to_json
+from surefoot._incidents.redaction import without_batch_values, without_contents
+from surefoot._records import Row, Totals
 
 if TYPE_CHECKING:
     from torch import nn
 
     from surefoot._incidents.archive import Archive
+    from surefoot._incidents.replay import SavedWeights
 
 logger = logging.getLogger("surefoot")
 
@@ -39,6 +40,8 @@ class _Entry:
     incident: Incident
     record: bytes
     sizes: dict[str, int]
+    #: Tells whether another step had the same weights.
+    checksum: int | None = None
 
 
 class IncidentStore:
@@ -59,6 +62,7 @@ class IncidentStore:
         self._directory = Path(directory).absolute()  # the run may change its working folder
         self._max_incidents, self._max_bytes = max_incidents, max_bytes
         self._suffix = f"-rank{rank}" if rank else ""
+        self._rows_file = self._directory / BAD_ROWS.format(self._suffix)
         self._save_batch = save_batch
         self._frozen: dict[int, int] = {}
         self._entries: list[_Entry] = []
@@ -67,8 +71,9 @@ class IncidentStore:
     def save(self, incident: Incident, capture: StepCapture | None = None) -> None:
         """Write the incident and as much of its capture as fits, and set `incident.directory`.
 
-        It never raises: a failure is logged as a warning. Older incidents make room only once this one is
-        safely written, and one that is deleted has its `directory` set back to None.
+        A repeat of an incident whose weights are on disk refers to those. It never raises: a failure is logged as a
+        warning. Older incidents make room only once this one is safely written, and one that is deleted has its
+        `directory` set back to None.
         """
         with _warning_on_failure(f"save the incident of step {incident.step} in {self._directory}"):
             self._add(incident, capture)
@@ -82,22 +87,23 @@ class IncidentStore:
         with _warning_on_failure("read the frozen weights"):
             self._frozen = replay.frozen_checksums(model) | self._frozen
 
-    def note_rows(self, step: int, diagnosis: Diagnosis) -> None:
-        """Append the dataset rows that spoiled a step to a file that the limits do not touch. It never raises."""
-        base = {row.index: row.base_index for row in diagnosis.rows}
-        rows = [[index, base.get(index)] for index in diagnosis.dataset_indices or ()]
+    def note_rows(self, step: int, rows: Sequence[Row]) -> None:
+        """Append the rows that spoiled a step to a file that the limits do not touch. It never raises."""
         with _warning_on_failure(f"note the bad rows of step {step} in {self._directory}"):
-            folders.make_ignored(self._directory)
-            with (self._directory / BAD_ROWS.format(self._suffix)).open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"step": step, "rows": rows}) + "\n")
+            rows_file.append_rows(self._rows_file, step, rows if self._save_batch else [*map(without_contents, rows)])
+
+    def note_totals(self, run: str, totals: Totals) -> None:
+        """Append a run's totals to that file. It never raises."""
+        with _warning_on_failure(f"note the run's totals in {self._directory}"):
+            rows_file.append_totals(self._rows_file, run, totals)
 
     def _add(self, incident: Incident, capture: StepCapture | None) -> None:
         record = self._record(incident)
         if len(record) > self._max_bytes:
             raise ValueError(f"its record of {len(record):,} bytes is over the limit of {self._max_bytes:,}")
-        archives = {} if capture is None else self._pack(incident, capture)
+        archives, checksum = ({}, None) if capture is None else self._pack(incident, capture)
         sizes = {RECORD: len(record)} | {name: archive.nbytes for name, archive in archives.items()}
-        entry = _Entry(incident, record, sizes)
+        entry = _Entry(incident, record, sizes, checksum)
         files = self._allot([*self._entries, entry]).get(entry)
         if files is None:
             return
@@ -119,27 +125,41 @@ class IncidentStore:
         self._saved_at = max(datetime.now(timezone.utc), self._saved_at + timedelta(microseconds=1))
         return json.dumps({"saved_at": self._saved_at.isoformat(timespec="microseconds"), **data}).encode()
 
-    def _pack(self, incident: Incident, capture: StepCapture) -> dict[str, Archive]:
+    def _pack(self, incident: Incident, capture: StepCapture) -> tuple[dict[str, Archive], int | None]:
+        """Return the files for a replay, and the checksum of the weights."""
         from surefoot._incidents import replay  # imports torch
         from surefoot._incidents.archive import Archive
 
         left_out: dict[str, int] = {}
-        with _warning_on_failure(f"check the frozen weights for step {incident.step}"):
+        checksum, earlier = None, self._saved_weights(incident)
+        with _warning_on_failure(f"check the weights for step {incident.step}"):
             left_out = replay.unchanged_frozen(capture.model, self._frozen)
+            checksum = replay.weights_checksum(capture.model, left_out)
         parts: dict[str, Callable[[], Any]] = {
-            SETUP: lambda: replay.setup_tree(capture.model, capture.rng_state, left_out),
+            SETUP: lambda: replay.setup_tree(capture.model, capture.rng_state, left_out, checksum, earlier),
             BATCH: lambda: capture.batch if self._save_batch else None,
-            WEIGHTS: lambda: replay.weights_tree(capture.model, left_out),
         }
-        # Optimizer state is often twice the size of the weights, and cannot cause a fault before the update.
-        if incident.diagnosis is None or incident.diagnosis.phase not in ("input", "forward", "backward"):
-            parts[OPTIMIZERS] = lambda: replay.optimizers_tree(capture.model, capture.optimizers)
+        if earlier is None:
+            parts[WEIGHTS] = lambda: replay.weights_tree(capture.model, left_out)
+            # Optimizer state is often twice the size of the weights, and cannot cause a fault before the update.
+            if incident.diagnosis is None or incident.diagnosis.phase not in ("input", "forward", "backward"):
+                parts[OPTIMIZERS] = lambda: replay.optimizers_tree(capture.model, capture.optimizers)
         archives = {}
         for name, read in parts.items():
             with _warning_on_failure(f"prepare {name} for step {incident.step}"):
                 if (tree := read()) is not None:
                     archives[name] = Archive(tree)
-        return archives
+        return archives, checksum
+
+    def _saved_weights(self, incident: Incident) -> SavedWeights | None:
+        """Return where an earlier incident that this one repeats has its weights."""
+        from surefoot._incidents.replay import SavedWeights  # imports torch
+
+        key = repeat_key(incident)
+        for entry in self._entries if key is not None else ():
+            if WEIGHTS in entry.sizes and repeat_key(entry.incident) == key and (folder := _own_folder(entry)):
+                return SavedWeights(folder.name, entry.incident.step, entry.checksum)
+        return None
 
     def _allot(self, entries: Sequence[_Entry]) -> dict[_Entry, set[str]]:
         """Return the entries to keep, of those given oldest first, with the files that each may keep."""
@@ -183,8 +203,10 @@ def _by_worth(entries: Sequence[_Entry]) -> list[_Entry]:
 
 
 def _ends_first(entries: list[_Entry]) -> list[_Entry]:
-    """The first, the newest, the second, and so on inwards."""
-    return [entries[i // 2] if i % 2 == 0 else entries[-1 - i // 2] for i in range(len(entries))]
+    """The first, the newest, the second, and so on inwards. But the first of each fault leads: it has the weights."""
+    firsts = set({repeat_key(entry.incident) or entry: entry for entry in reversed(entries)}.values())
+    ordered = [entries[i // 2] if i % 2 == 0 else entries[-1 - i // 2] for i in range(len(entries))]
+    return sorted(ordered, key=lambda entry: entry not in firsts)
 
 
 def _own_folder(entry: _Entry) -> Path | None:

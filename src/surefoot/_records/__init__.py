@@ -1,9 +1,11 @@
 """The plain records that the other packages pass around."""
 
-from surefoot._records.diagnosis import Diagnosis, Hop, Location, Row, TensorSummary
+from surefoot._records.diagnosis import Diagnosis, Hop, Location, TensorSummary
 from surefoot._records.hint import Hint
 from surefoot._records.history import LayerHistory, StepMetrics
 from surefoot._records.root_cause import Rollback, RootCause
+from surefoot._records.rows import Row
+from surefoot._records.totals import Totals
 
 __all__ = [
     "Diagnosis",
@@ -16,4 +18,5 @@ __all__ = [
     "Row",
     "StepMetrics",
     "TensorSummary",
+    "Totals",
 ]

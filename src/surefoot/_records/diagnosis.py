@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
+from surefoot._records.rows import Row, datasets_of, row_names
 from surefoot._records.text import numbered, printable, short_path
 
 Phase = Literal["input", "parameter", "forward", "backward", "optimizer"]
 Cause = Literal["batch", "model", "transient"]
 
-_MAX_ROWS_SHOWN = 3
+_MAX_ROWS_SHOWN, _MAX_ROWS_NAMED = 3, 100
 
 
 @dataclass(frozen=True)
@@ -60,34 +61,6 @@ class TensorSummary:
             return f"unreadable: {self.error}"
         counts = ((self.nan, "NaN"), (self.posinf, "+inf"), (self.neginf, "-inf"))
         return ", ".join(f"{count:,} {kind}" for count, kind in counts if count) or "finite"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """What is known of the data behind one sample."""
-
-    #: None for a row of another rank or micro-batch of the same step.
-    sample: int | None
-    #: The index that was passed to the dataset, and the one that a Subset passed on.
-    index: int | None = None
-    base_index: int | None = None
-    #: For an IterableDataset, how many items it had yielded before this one.
-    stream_position: int | None = None
-    #: Its file name, id, text or decoded tokens.
-    preview: str | None = None
-    #: How many steps it has spoiled, this one included.
-    failures: int | None = None
-
-    def __str__(self) -> str:
-        """Return what the index alone does not say, which may be nothing."""
-        text = f"Sample {self.sample}" if self.index is None else f"Row {self.index}"
-        if self.base_index is not None:
-            text += f" of the Subset is row {self.base_index} of the dataset underneath"
-        elif self.stream_position is not None:
-            text += f" is item {self.stream_position} of the stream"
-        elif not self.preview:
-            return ""
-        return f"{text}: {self.preview}" if self.preview else f"{text}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +149,7 @@ def _sentences(diagnosis: Diagnosis) -> list[str]:
     if diagnosis.samples:
         samples = f"{numbered('sample', diagnosis.samples)} of this batch"
         elsewhere = {row.index for row in diagnosis.rows if row.sample is None}
+        elsewhere -= {row.index for row in diagnosis.rows if row.sample is not None}  # of another dataset
         here = [index for index in diagnosis.dataset_indices or () if index not in elsewhere]
         rows = here and numbered("dataset row", here)
         if sentences:
@@ -191,24 +165,31 @@ def _sentences(diagnosis: Diagnosis) -> list[str]:
 
 
 def _repeats(rows: tuple[Row, ...]) -> str:
-    failures = {row.index: row.failures or 0 for row in rows}
-    if max(failures.values(), default=0) < 2:
+    worst = max(rows, key=lambda row: row.failures or 0, default=Row())
+    if (worst.failures or 0) < 2:
         return ""
-    worst = max(failures, key=failures.__getitem__)
-    return f" {'That row' if len(failures) == 1 else f'Row {worst}'} has now failed {failures[worst]:,} times."
+    name = "That row" if len({row.key for row in rows}) == 1 else worst.place.capitalize()
+    return f" {name} has now failed {worst.failures:,} times."
 
 
 def about_rows(diagnosis: Diagnosis) -> list[str]:
     """Return what is known of the samples' data besides their dataset indices, a line each."""
-    lines = []
-    if elsewhere := sorted(row.index for row in diagnosis.rows if row.sample is None and row.index is not None):
+    lines, rows = [], diagnosis.rows
+    if elsewhere := sorted(row.index for row in rows if row.sample is None and row.index is not None):
         lines.append(f"Another batch of this step failed too, on {numbered('dataset row', elsewhere)}.")
     if diagnosis.batch_indices:
-        rows = numbered("dataset row", diagnosis.batch_indices)
-        lines.append(f"The batch was made from {rows}. Which of them is in which sample is not known.")
+        made_from = numbered("dataset row", diagnosis.batch_indices)
+        lines.append(f"The batch was made from {made_from}. Which of them is in which sample is not known.")
     elif diagnosis.batch_number is not None:
         lines.append(f"This is batch {diagnosis.batch_number} of the loader's stream, which gives no dataset index.")
-    return lines + list(dict.fromkeys(filter(None, map(str, diagnosis.rows[:_MAX_ROWS_SHOWN]))))
+    lines += dict.fromkeys(filter(None, map(str, rows[:_MAX_ROWS_SHOWN])))
+    datasets = datasets_of(rows)
+    if len(datasets) > 1:
+        return [*lines, f"By dataset: {row_names(rows, _MAX_ROWS_NAMED)}."]
+    if others := [row for row in rows[_MAX_ROWS_SHOWN:] if row.id is not None or row.stream_position is not None]:
+        lines.append(f"The others: {row_names(others, _MAX_ROWS_NAMED)}.")
+    # The rows of a Subset that has no name have said as much.
+    return lines + [f"Rows are counted in {dataset}." for dataset in datasets if not dataset.startswith("Subset (")]
 
 
 def _library(diagnosis: Diagnosis) -> list[tuple[str, str]]:

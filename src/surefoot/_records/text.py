@@ -1,7 +1,6 @@
 """Text as it is shown to a reader."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,9 +22,3 @@ def numbered(noun: str, numbers: Sequence[int], limit: int = 10) -> str:
     if len(numbers) > limit:
         names.append(f"{len(numbers) - limit:,} more")
     return f"{noun} {names[0]}" if len(names) == 1 else f"{noun}s {', '.join(names[:-1])} and {names[-1]}"
-
-
-def row_counts(counts: Counter[int], limit: int = 5) -> str:
-    """Return "row 4711, 7 times; row 12, once", the most frequent first."""
-    parts = [f"row {row}, {'once' if n == 1 else f'{n:,} times'}" for row, n in counts.most_common(limit)]
-    return "; ".join(parts) + (f"; and {len(counts) - limit:,} more rows" if len(counts) > limit else "")

@@ -1,20 +1,22 @@
 """What there is to show of a folder: its incidents with their repeats grouped, and its bad rows."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from surefoot._errors import IncidentError
-from surefoot._incidents import BadRows, Incident, load_bad_rows, load_readable, repeat_key
+from surefoot._incidents import BadRows, Incident, load_readable, read_listing, repeat_key
+from surefoot._records import Totals
 
 
 class Contents(NamedTuple):
     """`errors` are those of the files that could not be opened."""
 
     incidents: Sequence[Incident]
-    bad_rows: BadRows = BadRows(Counter(), {})
+    bad_rows: BadRows = BadRows()
     errors: Sequence[IncidentError] = ()
+    #: The totals of each run that had bad rows.
+    runs: Sequence[Totals] = ()
 
     @property
     def groups(self) -> list[list[Incident]]:
@@ -42,8 +44,8 @@ class Contents(NamedTuple):
 def read_folder(directory: Path) -> Contents:
     """Return what opens. Raises `IncidentError` if the folder itself does not."""
     incidents, errors = load_readable(directory)
-    bad_rows, row_errors = load_bad_rows(directory, incidents)
-    return Contents(incidents, bad_rows, errors + row_errors)
+    listing = read_listing(directory, incidents)
+    return Contents(incidents, listing.rows, errors + listing.errors, listing.totals)
 
 
 def _cause(incident: Incident) -> str | None:

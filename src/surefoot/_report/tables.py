@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from surefoot._incidents import Incident
-from surefoot._records import Diagnosis, RootCause, TensorSummary
-from surefoot._records.text import numbered, row_counts
+from surefoot._incidents import BadRows, Incident, rows_of
+from surefoot._records import Diagnosis, RootCause, TensorSummary, Totals
+from surefoot._records.rows import row_counts, times
+from surefoot._records.text import numbered
 from surefoot._report.contents import Contents
 
-_MAX_BAD_ROWS = 20
+_MAX_BAD_ROWS = 50
 _ACTIONS = {
     "drop": "dropped samples",
     "skip": "skipped",
@@ -36,6 +38,12 @@ def tally(incidents: Sequence[Incident]) -> str:
     return ", ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items()) or "no incidents"
 
 
+def totals(contents: Contents) -> str | None:
+    """Say how many rows were dropped and how many updates were made."""
+    runs = contents.runs
+    return f"{Totals.of_all(runs)}{f', in {len(runs):,} runs' * (len(runs) > 1)}." if runs else None
+
+
 def overview(groups: Sequence[Sequence[Incident]]) -> Table:
     """One row for each incident and its repeats."""
     rows = [
@@ -45,7 +53,7 @@ def overview(groups: Sequence[Sequence[Incident]]) -> Table:
             _ACTIONS[first.action],
             first.root_cause.kind.replace("_", " ") if first.root_cause else "",
             _origin(first),
-            _numbers(sorted(_rows_of([first, *repeats])), 6),
+            _numbers(_indices_of([first, *repeats]), 6),
             _numbers(first.diagnosis.samples, 6) if first.diagnosis and not repeats else "",
         )
         for first, *repeats in groups
@@ -63,24 +71,26 @@ def repeats(group: Sequence[Incident], contents: Contents) -> str | None:
     if len(group) == 1:
         return None
     text = f"The same {group[0].kind} at {numbered('step', [incident.step for incident in group[1:]])}"
-    counts = Counter({row: max(contents.bad_rows.counts[row], n) for row, n in _rows_of(group).items()})
-    return f"{text}. In all: dataset {row_counts(counts)}." if counts else f"{text}."
+    rows = BadRows(row for incident in group for row in rows_of(incident))
+    in_all = [replace(row, failures=max(contents.bad_rows.failures_of(row), rows.failures_of(row))) for row in rows]
+    return f"{text}. In all: {'dataset ' * bool(rows.counts)}{row_counts(in_all)}." if rows else f"{text}."
 
 
 def bad_rows(contents: Contents) -> Table:
     """The rows that spoiled the most steps."""
-    diagnoses = [
-        incident.diagnosis for incident in contents.incidents if incident.diagnosis and incident.kind != "warning"
-    ]
-    previews = {row.index: row.preview for diagnosis in diagnoses for row in diagnosis.rows if row.preview}
-    counts, base_indices = contents.bad_rows
     rows = [
-        (row_counts(Counter({index: n})), str(base_indices.get(index, "")), previews.get(index, ""))
-        for index, n in counts.most_common(_MAX_BAD_ROWS)
+        (
+            f"{row.place}, {times(row.failures or 1)}",
+            "" if row.base_index is None else str(row.base_index),
+            "" if row.id is None else str(row.id),
+            row.preview or "",
+            row.dataset or "",
+        )
+        for row in contents.bad_rows.most_common()[:_MAX_BAD_ROWS]
     ]
-    if len(counts) > _MAX_BAD_ROWS:
-        rows.append((f"and {len(counts) - _MAX_BAD_ROWS:,} more: see surefoot show --json", "", ""))
-    return _table(("Failures", "Row under the Subset", "Contents"), rows)
+    if (more := len(contents.bad_rows) - _MAX_BAD_ROWS) > 0:
+        rows.append((f"and {more:,} more: see surefoot show --csv", "", "", "", ""))
+    return _table(("Failures", "Row under the Subset", "Id", "Contents", "Dataset"), rows)
 
 
 def facts(incident: Incident) -> dict[str, str]:
@@ -94,6 +104,7 @@ def facts(incident: Incident) -> dict[str, str]:
         "Tensor": diagnosis.tensor,
         "Dataset rows": _numbers(diagnosis.dataset_indices, 200),
         "Samples": _numbers(diagnosis.samples, 200),
+        "Samples dropped": incident.dropped or None,
         "Comes from": diagnosis.cause and _CAUSES[diagnosis.cause],
         "Reproduced": "no" if diagnosis.reproduced is False else None,
         "Began at step": incident.onset,
@@ -153,8 +164,8 @@ def _origin(incident: Incident) -> str:
     return diagnosis.op or _UNEXPLAINED[diagnosis.reproduced]
 
 
-def _rows_of(incidents: Sequence[Incident]) -> Counter[int]:
-    return Counter(row for each in incidents if each.diagnosis for row in each.diagnosis.dataset_indices or ())
+def _indices_of(incidents: Sequence[Incident]) -> list[int]:
+    return sorted({index for each in incidents if each.diagnosis for index in each.diagnosis.dataset_indices or ()})
 
 
 def _numbers(numbers: Sequence[int] | None, limit: int) -> str:

@@ -20,6 +20,8 @@ def print_contents(console: Console, contents: Contents) -> None:
     incidents, groups = contents.incidents, contents.groups
     if len(incidents) != 1:
         console.print(_text(f"{tables.tally(incidents).capitalize()}."))
+    if totals := tables.totals(contents):
+        console.print(_text(totals), soft_wrap=True)
     if len(groups) > 1:
         if main := contents.main:
             console.print(_text(f"{main.message}\n{indent(str(main.root_cause), '  ')}"), soft_wrap=True)

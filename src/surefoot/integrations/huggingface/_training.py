@@ -49,6 +49,8 @@ class GuardedTraining(GuardedRun):
                 scaler=trainer.accelerator.scaler,
             )
             self._wrapped = stack.pop_all()
+        datasets = {f"trainer.{name}": getattr(trainer, name) for name in ("train_dataset", "eval_dataset")}
+        self._controller.actions.diagnoser.rows.name_datasets(datasets)
         self._wrapped.callback(wrap(trainer, "training_step", self._training_step))
         self._wrapped.callback(wrap(trainer, "compute_loss", self._compute_loss))
         self._wrapped.callback(wrap(trainer, "log", self._log))

@@ -1,0 +1,81 @@
+"""The file beside the incidents that lists every bad row, and each run's totals. No limit applies to it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from surefoot._errors import IncidentError
+from surefoot._incidents.bad_rows import BadRows, row_to_json, rows_of
+from surefoot._incidents.folders import BAD_ROWS, make_ignored
+from surefoot._incidents.incident import Incident
+from surefoot._records import Row, Totals
+
+
+@dataclass
+class _Line:
+    #: Version 2 has pairs of an index and the index under a Subset.
+    rows: list[Row | tuple[int, int | None]]
+    run: str | None = None
+    totals: Totals = field(default_factory=Totals)
+
+
+_LINE = TypeAdapter(_Line)
+
+
+class Listing(NamedTuple):
+    """A folder's bad rows, the latest totals of each run, and an error for each file that is damaged."""
+
+    rows: BadRows
+    totals: list[Totals]
+    errors: list[IncidentError]
+
+
+def append_rows(path: Path, step: int, rows: Sequence[Row]) -> None:
+    _append(path, {"step": step, "rows": list(map(row_to_json, rows))})
+
+
+def append_totals(path: Path, run: str, totals: Totals) -> None:
+    _append(path, {"rows": [], "run": run, "totals": totals._asdict()})
+
+
+def _append(path: Path, line: dict[str, object]) -> None:
+    if not path.exists():
+        make_ignored(path.parent)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def read_listing(directory: Path, incidents: Sequence[Incident]) -> Listing:
+    """Return what the files of all ranks list, with the rows of the folder's `incidents`."""
+    listed, errors = BadRows(), []
+    totals: dict[str, Totals] = {}
+    for path in sorted(directory.glob(BAD_ROWS.format("*"))):
+        try:
+            texts = path.read_bytes().split(b"\n")
+        except OSError as error:
+            errors.append(IncidentError(f"Cannot read {path}: {error.strerror}."))
+            continue
+        lines = {number: _parse(text) for number, text in enumerate(texts, start=1) if text.strip()}
+        for line in filter(None, lines.values()):
+            for row in line.rows:
+                listed.add(row if isinstance(row, Row) else Row(index=row[0], base_index=row[1]))
+            if line.run is not None:
+                totals[line.run] = line.totals
+        # A live run may not have finished the last line.
+        if damaged := [number for number, line in lines.items() if line is None and number < len(texts)]:
+            errors.append(IncidentError(f"Cannot read line {damaged[0]} of {path}: it is damaged."))
+    # Incidents that were moved away from those files still know their own rows.
+    for row in BadRows(row for incident in incidents for row in rows_of(incident)):
+        listed.add(row, max((row.failures or 0) - listed.failures_of(row), 0))
+    return Listing(listed, list(totals.values()), errors)
+
+
+def _parse(text: bytes) -> _Line | None:
+    try:
+        return _LINE.validate_python(json.loads(text))
+    except (ValueError, RecursionError):
+        return None
