@@ -8,7 +8,7 @@ from io import StringIO
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from surefoot import Guard
 from surefoot._cli import main
@@ -88,6 +88,18 @@ def _two_ranks_fail_in_one_step(_):
     assert guard.bad_samples == {12: EPOCHS, 13: EPOCHS}
 
 
+class _Stream(IterableDataset):
+    def __iter__(self):
+        return iter(rows())
+
+
+def _each_rank_lists_the_items_of_its_own_stream(_):
+    train(DataLoader(_Stream(), 4), wrap=nn.parallel.DistributedDataParallel, directory="streams")
+    dist.barrier()
+    listed = [(row["dataset"], row["stream_position"], row["failures"]) for row in shown("streams")["bad_rows"]]
+    assert listed == [(f"_Stream (a stream on rank {rank})", BAD, EPOCHS) for rank in (0, 1)]
+
+
 def _accelerate_shards(options):
     assert train_accelerated(**options).bad_samples == {BAD: EPOCHS}
 
@@ -102,6 +114,7 @@ SCENARIOS = {
     "ddp": (_every_rank_counts_the_row, False),
     "ddp with watch": (_every_rank_counts_the_row, True),
     "two ranks at once": (_two_ranks_fail_in_one_step, None),
+    "streams": (_each_rank_lists_the_items_of_its_own_stream, None),
     "accelerate": (_accelerate_shards, {}),
     "accelerate with split batches": (_accelerate_shards, {"split_batches": True}),
     "accelerate after a resume": (_accelerate_shards, {"skip": 1}),

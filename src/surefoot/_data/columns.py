@@ -23,7 +23,8 @@ _ID_NAMES = (
 )
 # Many rows share each of these.
 _SHARED = re.compile(
-    r"(label|class|category|target|answer|token|speaker|lang|language|task|type|group|domain|source|dataset)[_ -]?i",
+    r"(label|class|category|target|answer|input|token|user|speaker|lang|language|task|type|group|domain|source|dataset)"
+    r"[_ -]?i",
     re.IGNORECASE,
 )
 _REORDERS = re.compile(r"indices|indexes|idxs|order|perm", re.IGNORECASE)
@@ -87,9 +88,10 @@ def stored_fields(dataset: Any, index: int) -> dict[str, Any]:
         return {}
     found: dict[str, Any] = {}
     for name, table in tables.items():  # such as ImageFolder's `samples`
-        for key, value in fields_of(stored_row(table, index)).items():
+        row = stored_row(table, index)
+        for key, value in fields_of(row).items():
             if key.isdigit():
-                key = name[:-1] if name.lower().endswith("ids") else f"{name}[{index}]"
+                key = name[:-1] if value is row and re.search(r"(^|_)ids$", name) else f"{name}[{index}]"
             pair = (key, str(value)) if isinstance(value, (str, os.PathLike)) else id_among({key: value})
             if pair and pair[1] not in found.values():
                 found.setdefault(*pair)

@@ -1,6 +1,6 @@
 """Finds the samples of a step's inputs in the batches that were fetched."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -47,34 +47,40 @@ class Part(NamedTuple):
 Trace = dict[int, set[Slot]]
 
 
-def trace_parts(parts: Sequence[Part], samples: Sequence[int], fetches: Iterable[Fetch]) -> dict[str, Trace]:
+def trace_parts(parts: Sequence[Part], samples: Sequence[int], fetches: Sequence[Fetch]) -> dict[str, Trace]:
     """Trace each input by the strongest proof: the same memory, an equal tensor, or equal rows."""
-    everywhere = {fetch: _tables.get(fetch) or _tables.setdefault(fetch, Tables(fetch)) for fetch in fetches}
-    traces = {part.path: _by_memory(part, samples, everywhere) for part in parts}
+    traces = {part.path: _by_memory(part, samples, fetches) for part in parts}
     copies = [(part, fingerprints(part.rows, part.tensor.dtype)) for part in parts if not traces[part.path]]
     # A mask may be the same in every batch, so the most varied input goes first, and the others start where it led.
-    for part, prints in sorted(copies, key=lambda pair: (-len(set(pair[1])), -pair[0].tensor.numel())):
+    copies.sort(key=lambda pair: (-len(set(pair[1])), -pair[0].tensor.numel()))
+    for part, prints in copies:
         found = {slot.fetch for trace in traces.values() for slots in trace.values() for slot in slots}
-        near = {fetch: everywhere[fetch] for fetch in found}
-        traces[part.path] = _by_value(part, prints, samples, near) or _by_value(part, prints, samples, everywhere)
+        traces[part.path] = _by_value(part, prints, samples, found)
+        is_varied = part is copies[0][0] or 2 * len(set(prints)) > len(prints)
+        if is_varied and not traces[part.path]:
+            traces[part.path] = _by_value(part, prints, samples, fetches)
     return traces
 
 
-def _by_memory(part: Part, samples: Sequence[int], fetches: Mapping[Fetch, Tables]) -> Trace:
-    address, rows = part.tensor.data_ptr(), part.rows
-    views = [
-        (fetch, table, start)
-        for fetch, tables in fetches.items()
-        if (paths := tables.paths_at(address))
-        for table in tables.read(fetch, paths)
-        if table.may_hold(rows) and (start := _first_row(rows, table.rows)) is not None
-    ]
+def _tables_of(fetch: Fetch) -> Tables:
+    return _tables.get(fetch) or _tables.setdefault(fetch, Tables(fetch))
+
+
+def _by_memory(part: Part, samples: Sequence[int], fetches: Sequence[Fetch]) -> Trace:
+    address, rows, views = part.tensor.data_ptr(), part.rows, []
+    for fetch in reversed(fetches):
+        if paths := (tables := _tables_of(fetch)).paths_at(address):
+            starts = ((table, _first_row(rows, table.rows)) for table in tables.read(fetch, paths))
+            views += [(fetch, table, start) for table, start in starts if start is not None and table.may_hold(rows)]
+            if views and fetch.is_stacked:  # stacking makes new memory, which no other batch has
+                break
     return _aligned(part, samples, views)
 
 
-def _by_value(part: Part, prints: list[int], samples: Sequence[int], fetches: Mapping[Fetch, Tables]) -> Trace:
+def _by_value(part: Part, prints: list[int], samples: Sequence[int], among: Iterable[Fetch]) -> Trace:
     rows, wanted = part.rows.detach(), part.rows_for(samples)
     width, distinct = rows[0].numel(), set(prints)
+    fetches = {fetch: _tables_of(fetch) for fetch in among}
     known = {fetch: tables.fingerprints(fetch, rows.dtype, width) for fetch, tables in fetches.items()}
     whole = [(fetch, t) for fetch in fetches if distinct <= known[fetch] for t in fetches[fetch].read(fetch)]
     copies = [(fetch, table, 0) for fetch, table in whole if is_copy(rows, table.rows)]

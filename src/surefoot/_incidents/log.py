@@ -27,7 +27,8 @@ _MAX_INCIDENTS = 1000
 _INCIDENTS_WITH_HISTORY = 20
 # A fault that begins on all of a thousand ranks is not worth a thousand folders.
 _MAX_SAVING_RANKS = 8
-_DROPS_SAVED = 10
+# Nearly every step may drop samples. Beyond the first and the latest, only their rows and their number are kept.
+_DROPS_SAVED, _LATEST_DROPS = 10, 100
 
 _COUNTS = ("steps", "faults", "skips", "rollbacks", "divergences", "spikes", "dropped_samples")
 _LEVELS = {"record": logging.INFO, "stop": logging.ERROR}
@@ -147,15 +148,19 @@ class IncidentLog:
             older = self.incidents[-_INCIDENTS_WITH_HISTORY - 1]
             older.history, older.layers = (), None
         if len(self.incidents) > _MAX_INCIDENTS:
-            del self.incidents[_MAX_INCIDENTS // 2]  # the first and the latest tell the most
+            # The first and the latest tell the most, and one of many drops the least.
+            middle = range(_MAX_INCIDENTS // 2, _MAX_INCIDENTS - _LATEST_DROPS)
+            del self.incidents[next((at for at in middle if self.incidents[at].action == "drop"), middle[0])]
 
     def state_dict(self) -> dict[str, Any]:
+        older, latest = self.incidents[:-_LATEST_DROPS], self.incidents[-_LATEST_DROPS:]
+        incidents = [each for each in older if each.action != "drop" or each.directory] + latest
         return {
             "counts": dict(self.counts),
             "rows_seen": self.rows_seen,
             "updates": self.updates,
             "readings": [list(metrics) for metrics in self.history],
-            "incidents": [to_json(without_previews(incident)) for incident in self.incidents],
+            "incidents": [to_json(without_previews(incident)) for incident in incidents],
             "bad_samples": {str(index): count for index, count in self.bad_samples.counts.items()},
             "bad_rows": [row_to_json(without_contents(row)) for row in self.bad_samples],
             "run": self._run,
