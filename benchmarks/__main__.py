@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "scan",
     "steps",
+    "dropping",
     "trainer",
     "callbacks",
     "diagnosis",

@@ -156,8 +156,8 @@ class MicroBatch:
     #: The batch, and a way to compute its loss, where an adapter has them.
     batch: KeptBatch | None = None
     loss_fn: LossFunction | None = None
-    #: What that loss is divided by before the loss scale and the backward pass, if the adapter knows.
-    divisor: int | None = None
+    #: What that loss is divided by, in turn, before the loss scale and the backward pass, if the adapter knows.
+    divisors: tuple[int, ...] = ()
     #: The loss that the backward pass started from, without the loss scale.
     loss: DeferredScalar | None = None
     #: What `guard.observe` was given, by name.

@@ -53,7 +53,7 @@ class Run:
         x = torch.randn(steps * SIZE, 8, generator=torch.Generator().manual_seed(self.replica))
         return x, x[:, :4].clone()
 
-    def train(self, x=None, y=None, *, steps=STEPS, without=None, before=lambda step: None):
+    def train(self, x=None, y=None, *, steps=STEPS, without=None, filters=False, before=lambda step: None):
         """`x` and `y` are values for the bad row, which only the first replica has."""
         data = self.data(steps)
         for tensor, value in zip(data, (x, y), strict=True):
@@ -61,6 +61,8 @@ class Run:
                 tensor[BAD_STEP * SIZE + BAD_SAMPLE, 0] = value
         for step, batch in enumerate(DataLoader(TensorDataset(*data), SIZE)):
             before(step)
+            if filters:
+                batch = [tensor[(batch[0] + batch[1][:, :1]).abs().lt(1e3).all(1)] for tensor in batch]
             if step != without:
                 self.optimizer.zero_grad()
                 self.loss(*batch).backward()
@@ -152,13 +154,32 @@ def a_healthy_run_is_unchanged(kind):
 @scenario()
 def a_bad_row_is_skipped_and_named(kind):
     for bad in ({"x": math.nan}, {"y": math.inf}):
-        with guarded() as (incidents, _):
+        with guarded(drop_samples=False) as (incidents, _):
             weights = (_run := kind()).train(**bad)
         assert weights == kind().train(without=BAD_STEP)
         ((step, action, found),) = [(i.step, i.action, i.diagnosis) for i in incidents]
         assert (step, action, found.phase) == (BAD_STEP, "skip", "input"), found
         assert found.dataset_indices == [BAD_STEP * SIZE + BAD_SAMPLE], found
         assert 0 in incidents[0].ranks
+
+
+@scenario(SyncNorm, Sharded, TensorParallel, TensorParallelAndSharded)
+def a_bad_row_is_dropped_and_named(kind):
+    for bad in [{"x": math.nan}, {"y": math.inf}] + [{"y": 1e6}] * (kind is Sharded):
+        with guarded(on_spike="skip") as (incidents, _):
+            weights = (_run := kind()).train(**bad)
+        assert [(i.action, i.diagnosis.dataset_indices) for i in incidents] == [
+            ("drop", [BAD_STEP * SIZE + BAD_SAMPLE])
+        ]
+        assert weights == kind().train(**bad, filters=True)
+
+
+@scenario(GathersFeatures, GathersInForward)
+def no_row_is_dropped_where_the_ranks_need_batches_of_one_size(kind):
+    with guarded() as (incidents, _):
+        weights = (_run := kind()).train(x=math.nan)
+    assert [incident.action for incident in incidents] == ["skip"]
+    assert weights == kind().train(without=BAD_STEP)
 
 
 @scenario(RaisesOnNaN)
@@ -174,7 +195,7 @@ def an_error_on_every_rank_is_traced_to_the_one_bad_row(kind):
 @scenario()
 def the_row_behind_a_spike_is_named(kind):
     for on_spike, without in (("warn", None), ("skip", BAD_STEP)):
-        with guarded(on_spike=on_spike) as (incidents, _):
+        with guarded(on_spike=on_spike, drop_samples=False) as (incidents, _):
             weights = (_run := kind()).train(y=1e6, steps=BAD_STEP + 1)
         assert weights == kind().train(y=1e6, steps=BAD_STEP + 1, without=without)
         (incident,) = incidents

@@ -173,7 +173,7 @@ def test_an_outlier_is_dropped_where_spikes_are_skipped():
             self.x[rows, 4] = 1e6
 
         def loss(self, x, y):
-            return F.mse_loss(self.model(x * torch.tensor([1, 1, 1, 1, 0], device=DEVICE))[:, 0], x[:, 4])
+            return F.mse_loss(self.model(x * torch.tensor([1.0, 1, 1, 1, 0], device=DEVICE))[:, 0], x[:, 4])
 
         def before_update(self):
             pass

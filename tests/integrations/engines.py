@@ -259,6 +259,17 @@ for shared in (
     scenario()(shared)
 
 
+scenario("zero1", "zero2")(ranks.bad_samples_are_dropped_on_their_rank)
+
+
+@scenario("zero3", "fsdp1")
+def after_a_first_fault_a_bad_micro_batch_is_dropped_whole(run):
+    guarded = run(guard={"drop_samples": True}, accumulate=2).train(pairs_of(8, {1: "input", 4: "forward"}))
+    assert [(incident.step, incident.action) for incident in guarded.incidents] == [(0, "skip"), (2, "drop")]
+    assert "without 1 of its 4 micro-batches" in guarded.incidents[1].message
+    assert surefoot.all_finite(list(guarded.state().values()))
+
+
 scenario("lightning", "huggingface")(ranks.damage_on_one_rank_keeps_both_from_saving)
 # On the CPU, FSDP1 crashes the process as it saves, also without a guard.
 scenario("lightning-zero", "huggingface-zero")(ranks.both_ranks_resume_with_the_incidents)

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from surefoot import TrainingDiverged, all_finite
 from surefoot.integrations import huggingface, lightning
 from tests.distributed.launching import run_scenarios
-from tests.guard.rigs import line_of, make_batch, without
+from tests.guard.rigs import line_of, make_batch, without, without_samples
 from tests.integrations.entry_points import (
     AccelerateRun,
     HuggingFaceRun,
@@ -146,6 +146,21 @@ def pairs_of(count, faults=None, ranks=(1,)):
         [make_batch(100 * rank + index, (faults or {}).get(index) if rank in ranks else None) for rank in range(2)]
         for index in range(count)
     ]
+
+
+@scenario(*(name for name in RUNS if name != "lightning-manual"))
+def bad_samples_are_dropped_on_their_rank(run):
+    for accumulate in (1, 3):
+        faults = {1: "input", 4: "forward", 8: "input"}
+        pairs, settings = pairs_of(12, faults), {"accumulate": accumulate, "clip": 0.5}
+        filtered = list(
+            zip([pair[0] for pair in pairs], without_samples([pair[1] for pair in pairs], faults), strict=True)
+        )
+        expected = run(**settings).train(filtered).state()
+        guarded = run(guard={"drop_samples": True}, **settings).train(pairs)
+        seen = [(incident.step, incident.action, incident.ranks, incident.dropped) for incident in guarded.incidents]
+        assert seen == [(index // accumulate, "drop", [1], 1) for index in faults], seen
+        assert guarded.state() == expected
 
 
 def assert_skips_exactly(run, faults, ranks, count=9, **settings):

@@ -5,11 +5,13 @@ import logging
 import re
 import subprocess
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 
+from surefoot._errors import TrainingDiverged
 from surefoot._extras import needs_extra
 from surefoot._records.text import printable
 
@@ -19,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Train the same network without a guard, under `surefoot run`, and with the one line."""
+    """Train the same network without a guard, under `surefoot run`, and with a guard that skips or drops."""
     with needs_extra("demo"):  # here, a missing extra is reported and --help works
         from surefoot._cli import digits
     from surefoot._guard import Guard
@@ -42,15 +44,32 @@ def run(args: argparse.Namespace) -> int:
     console.out(printable(_without_repeats(done.stderr)))
     console.out(done.stdout.strip(), style="green")
 
-    console.out('\nOr add one line: guard = surefoot.Guard(model, optimizer, on_fault="skip")', style="bold")
-    training = digits.Training()
-    with Guard(training.model, training.optimizer, on_fault="skip", directory=None) as guard, ExitStack() as undo:
-        logger = logging.getLogger("surefoot")
-        undo.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)  # the guard logs every skip as a warning, and one has been shown already
-        accuracy = training.run()
-    console.out("Skipped {skips} of {steps:,} steps. ".format(**guard.counts) + accuracy, style="green")
+    for title, drops in (("Skipping each bad step is not enough", False), ("Without surefoot run, add one line", True)):
+        arguments = ", drop_samples=True" * drops
+        console.out(f'\n{title}: surefoot.Guard(model, optimizer, on_fault="skip"{arguments})', style="bold")
+        training = digits.Training()
+        guard = Guard(training.model, training.optimizer, on_fault="skip", drop_samples=drops, directory=None)
+        with guard, _quiet():
+            try:
+                console.out(training.run(), style="green")
+            except TrainingDiverged:
+                console.out(
+                    "Stopped, with {skips} of {steps} steps skipped. ".format(**guard.counts), style="red", end=""
+                )
+                console.out(training.accuracy(), style="red")
     return 0
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The guard logs each fault, and one has been shown already."""
+    logger = logging.getLogger("surefoot")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _without_repeats(log: str) -> str:

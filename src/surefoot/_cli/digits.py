@@ -1,4 +1,4 @@
-"""The demo's training script: a small network on handwritten digits, a few of them blank. It knows no guard."""
+"""The demo's training script: a small network on handwritten digits, some of them blank. It knows no guard."""
 
 import torch
 from sklearn.datasets import load_digits
@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
-BLANK_ROWS = [271, 828, 1414]
-_EPOCHS = 10
+BLANK_ROWS = list(range(17, 1440, 49))
+_EPOCHS = 20
 _TEST_SCANS = 357
 
 
@@ -31,18 +31,22 @@ class Training:
         order = torch.randperm(len(pixels))
         scans, labels = torch.tensor(pixels, dtype=torch.float32)[order], torch.tensor(digits)[order]
         scans[BLANK_ROWS] = 0
-        self.loader = DataLoader(TensorDataset(scans[:-_TEST_SCANS], labels[:-_TEST_SCANS]), 32, shuffle=True)
+        self.loader = DataLoader(TensorDataset(scans[:-_TEST_SCANS], labels[:-_TEST_SCANS]), 256, shuffle=True)
         self.test_set = scans[-_TEST_SCANS:], labels[-_TEST_SCANS:]
         self.model = Classifier()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=5e-3)
 
     def run(self) -> str:
-        """Train, and return a line with the accuracy on the held-out scans."""
+        """Train, and return the accuracy."""
         for _ in range(_EPOCHS):
             for scans, labels in self.loader:
                 self.optimizer.zero_grad()
                 cross_entropy(self.model(scans), labels).backward()
                 self.optimizer.step()
+        return self.accuracy()
+
+    def accuracy(self) -> str:
+        """Return a line with the accuracy on the held-out scans."""
         scans, labels = self.test_set
         with torch.no_grad():
             return f"Test accuracy: {(self.model(scans).argmax(dim=1) == labels).float().mean():.1%}"

@@ -49,13 +49,14 @@ class PassRepair:
         memory: Memory,
         live: LivePass,
         micro_batch: MicroBatch,
+        recording: Recording | None,
         rewind: Callable[[], None],
     ) -> None:
         self._components, self._replayer, self._memory = components, replayer, memory
         self._live, self._micro_batch, self._rewind = live, micro_batch, rewind
         self._own_root, self._own_loss = live.root, deferred(live.loss.detach())
         self.call = BackwardCall(live.loss.detach(), live.scale, live.run, components.parallel.sync_settings())
-        self._recording: Recording | None = recorder.capture(live.loss)
+        self._recording = recording
         self._way: RecordedStep | None = None
         self._forward: Forward | None = None
         self._drop: Drop | None = None
@@ -102,7 +103,7 @@ class PassRepair:
                     leaf.grad.copy_(gradient)
             self._live.run(self._live.root)
 
-    def show_loss(self, *, is_step_kept: bool) -> None:
+    def show_loss(self, is_step_kept: bool) -> None:
         """Give the loop the loss of the kept samples. That of none is zero, if the step has others."""
         if self._forward and not self._is_left_out:
             self._forward.show(self.call, self._recording)
@@ -205,13 +206,12 @@ class PassRepair:
         """Run the forward pass on the kept samples, and take its loss if that is healthy."""
         components, redo = self._components, Redo(self._components, self._replayer)
         # DDP waits for each parameter's gradient, and the loop may read that of any other leaf.
-        leaves = leaves_of(self._own_root)
-        needed = {id(leaf) for leaf in leaves if components.ranks.size > 1 or not isinstance(leaf, nn.Parameter)}
+        is_averaged = components.ranks.size > 1
+        awaited = [leaf for leaf in leaves_of(self._own_root) if is_averaged or not isinstance(leaf, nn.Parameter)]
         self._rewind()
         self._free_graph()
-        forward = redo.forward(rest, self.call, self._live.until_done)
-        is_healthy = (is_proven or is_finite(forward.loss)) and not components.buffers.newly_nonfinite()
-        if not is_healthy or needed - set(map(id, leaves_of(forward.root))):
+        forward = redo.forward(rest, self.call, self._live.until_done, awaited)
+        if not (is_proven or is_finite(forward.loss)) or components.buffers.newly_nonfinite():
             redo.cancel()
             return False
         self._swap(forward)

@@ -1,8 +1,9 @@
 """Runs a pass again for good, in place of the run's own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
+from operator import truediv
 from typing import Any
 
 import torch
@@ -22,15 +23,14 @@ from surefoot._tensors.losses import LossFunction
 
 def way_to_redo(micro_batch: MicroBatch, recording: Recording | None) -> RecordedStep | None:
     """Return what computes the very loss that a backward pass starts from. An adapter observes its own just before."""
-    batch, loss_fn, divisor = micro_batch.batch, micro_batch.loss_fn, micro_batch.divisor
-    if loss_fn and divisor and micro_batch.observed and batch and batch.is_recoverable():
-        divided = loss_fn if divisor == 1 else partial(_divided, loss_fn, divisor)
-        return RecordedStep(batch.recover(), divided, batch.rng_state)
+    batch, loss_fn, divisors = micro_batch.batch, micro_batch.loss_fn, micro_batch.divisors
+    if loss_fn and divisors and micro_batch.observed and batch and batch.is_recoverable():
+        return RecordedStep(batch.recover(), partial(_divided, loss_fn, divisors), batch.rng_state)
     return recording if recording and recording.is_complete else None
 
 
-def _divided(loss_fn: LossFunction, divisor: int, model: Any, batch: Any) -> Tensor:
-    return loss_fn(model, batch) / divisor
+def _divided(loss_fn: LossFunction, divisors: tuple[int, ...], model: Any, batch: Any) -> Tensor:
+    return reduce(truediv, divisors, loss_fn(model, batch))
 
 
 class Redo:
@@ -44,7 +44,10 @@ class Redo:
         self._now = None if other_threads_may_draw() else RNGState.capture()
         self._moved: dict[str, Any] = {}
 
-    def forward(self, step: RecordedStep, call: BackwardCall, until_backward: ExitStack) -> "Forward":
+    def forward(
+        self, step: RecordedStep, call: BackwardCall, until_backward: ExitStack, awaited: Sequence[Tensor] = ()
+    ) -> "Forward":
+        """The `awaited` leaves get a gradient in any case: zero, if the new loss does not depend on them."""
         start = step.rng_state._replace(**self._moved)
         step = step.redrawn(start)
         if self._now:
@@ -58,6 +61,8 @@ class Redo:
                 self._now._replace(**self._moved).restore()
         with own_calls, torch.enable_grad():
             root = call.scale(loss) if call.scale else loss
+            reached = set(map(id, leaves_of(root))) if awaited else set()
+            root = _with_zero_gradients(root, [leaf for leaf in awaited if id(leaf) not in reached])
         self._components.parallel.expect_backward(root, call.sync_settings)
         return Forward(step, loss, root)
 
@@ -68,11 +73,13 @@ class Redo:
     def stand_in(self, leaves: list[Tensor], call: BackwardCall) -> Tensor:
         """Return a loss that gives these leaves a zero gradient, so that DDP has something to average."""
         with torch.enable_grad():
-            nothing = torch.zeros((), device=call.loss.device, requires_grad=True)
-            empty = (leaf.flatten()[:0].real.sum().to(nothing.device) for leaf in leaves if leaf.requires_grad)
-            root = sum(empty, nothing)
+            root = _with_zero_gradients(torch.zeros_like(call.loss, requires_grad=True), leaves)
         self._components.parallel.expect_backward(root, call.sync_settings)
         return root
+
+
+def _with_zero_gradients(root: Tensor, leaves: Sequence[Tensor]) -> Tensor:
+    return sum((leaf.flatten()[:0].real.sum().to(root) for leaf in leaves if leaf.requires_grad), root)
 
 
 class Forward:

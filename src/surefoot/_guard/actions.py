@@ -294,12 +294,14 @@ class ActionRunner:
             ranks=list(finding.ranks),
             diagnosis=finding.diagnosis,
             root_cause=finding.root_cause,
-            layers=self._checks.layer_history() if finding.harmful else None,
             onset=plan.onset if plan else finding.onset,
             restored_step=restored,
             dropped=finding.dropped,
         )
-        is_captured = restored is None and finding.diagnosis
+        is_saved = state.log.wants_capture(incident)
+        if finding.harmful and (is_saved or not finding.dropped):
+            incident.layers = self._checks.layer_history()
+        is_captured = is_saved and restored is None and finding.diagnosis
         capture = state.replayer.contained(self._capture, step, finding) if is_captured else None
         state.log.record(incident, capture, is_news=decision.lost or decision.reason == _PART_OF_THE_DATA)
         if decision.action == "stop":

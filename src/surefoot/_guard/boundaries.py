@@ -86,8 +86,10 @@ class AroundBatches:
         step = self._phases.step
         return self if step.delimited and step.phase is not IDLE else self._otherwise
 
-    def started(self, batch: Any, loss_fn: LossFunction | None = None, divisor: int | None = None) -> KeptBatch | None:
-        """`loss_fn(model, batch)` computes the loss again. The backward pass starts from that, divided by `divisor`."""
+    def started(
+        self, batch: Any, loss_fn: LossFunction | None = None, divisors: tuple[int, ...] = ()
+    ) -> KeptBatch | None:
+        """`loss_fn(model, batch)` computes the loss again. The backward pass starts from that over `divisors`."""
         phases = self._phases
         if phases.state.log.unguarded or is_capturing():
             return None
@@ -107,7 +109,7 @@ class AroundBatches:
                 step.micro_batches.clear()
             else:
                 phases.limit_memory()
-            step.micro_batches.append(MicroBatch(step.batch, loss_fn, divisor))
+            step.micro_batches.append(MicroBatch(step.batch, loss_fn, divisors))
             recorder.restart(batch)
             return step.batch
 

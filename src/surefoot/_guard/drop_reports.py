@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from surefoot._compat.graph import TRACING
 from surefoot._data import merge_rows
@@ -203,12 +204,17 @@ class DropReports:
     def _with_rows(self, drop: Drop, diagnosis: Diagnosis, report: _Report) -> Diagnosis:
         if drop.whole is None:
             return diagnosis
-        diagnosis = replace(diagnosis, rows=(), dataset_indices=None)
-        diagnosis = self._rows.add_rows(diagnosis, drop.whole.inputs, show=self._options.save_batch, may_reread=True)
+        diagnosis = replace(diagnosis, rows=(), dataset_indices=None, batch_number=None, batch_indices=None)
+        replays = self._replayer.alone({0: drop.whole}, update_lands=False)
+
+        def fails(change: Any) -> bool:
+            return not replays.run(0, inputs=change, backward=True).is_finite
+
+        diagnosis = self._rows.add_rows(diagnosis, drop.whole.inputs, show=self._options.save_batch, fails=fails)
         if drop.rest:
             samples = Samples(drop.whole.inputs, drop.layout)
             self._memory.note_rows([samples.signatures[sample] for sample in drop.samples], None)
-            indices = {row.sample: row.index for row in diagnosis.rows if row.index is not None}
+            indices = {row.sample: row.key for row in diagnosis.rows}
             for path, tensor in samples.stacked.items():
                 if tensor.numel() == samples.size and not (tensor.is_floating_point() or tensor.is_complex()):
                     values = tensor.flatten().tolist()

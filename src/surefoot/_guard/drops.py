@@ -7,6 +7,7 @@ is seen at the update, and the step is then run again. For a while after that, e
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -19,7 +20,7 @@ from surefoot._guard.drop_reports import DropReports
 from surefoot._guard.state import GuardState
 from surefoot._options import Options
 from surefoot._patching import ignore
-from surefoot._recording import tests_loss_before_update
+from surefoot._recording import recorder, tests_loss_before_update
 from surefoot._state.buffers import SavedBuffers
 from surefoot._state.components import TrainingComponents
 from surefoot._stats.pre_clip import PreClipMonitor
@@ -84,17 +85,17 @@ class Drops:
             return  # only at the update is it known that all ranks are here
         self._repair = repair = self._repair_of(step, live, step.micro_batches[-1] if is_open else MicroBatch())
         heeds_loss, is_on_alert = not self._actions.has_harmless_values, self.is_on_alert(step)
-        repair.before_backward(
-            heeds_loss=heeds_loss,
-            doubts_gradients=is_on_alert and (step.number < self._doubts_until or not heeds_loss),
-            may_leave_out=is_on_alert,
+        doubts = is_on_alert and (step.number < self._doubts_until or not heeds_loss)
+        look = partial(
+            repair.before_backward, heeds_loss=heeds_loss, doubts_gradients=doubts, may_leave_out=is_on_alert
         )
+        self._replayer.contained(look)
 
     def after_backward(self, step: StepState) -> None:
         if repair := self._repair:
-            repair.after_backward()
+            self._replayer.contained(repair.after_backward)
             has_others = self._accumulates or step.gradients is not None or self._components.ranks.size > 1
-            repair.show_loss(is_step_kept=has_others and not self._state.skips.in_a_row)
+            self._replayer.contained(repair.show_loss, has_others and not self._state.skips.in_a_row)
 
     def pass_ended(self, step: StepState, live: LivePass) -> None:
         """Take in a pass that has given gradients to this guard's parameters."""
@@ -122,7 +123,8 @@ class Drops:
     def _repair_of(self, step: StepState, live: LivePass, micro_batch: MicroBatch) -> PassRepair:
         is_later = self._buffers and self._buffers_of == step.number and step.phase is ACCUMULATING
         rewind = self._buffers.restore if self._buffers and is_later else self._backup.restore_buffers
-        return PassRepair(self._components, self._replayer, self._memory, live, micro_batch, rewind)
+        recording = recorder.capture(live.loss) if self._components.keeps_recordings else None
+        return PassRepair(self._components, self._replayer, self._memory, live, micro_batch, recording, rewind)
 
     def _save_buffers(self, step: StepState) -> None:
         self._buffers, self._buffers_of = self._buffers or SavedBuffers(self._components.model), step.number

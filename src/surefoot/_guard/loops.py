@@ -70,7 +70,7 @@ def guarded_step(
         clip(optimizers, max_grad_norm)
         return loss
 
-    controller.batches.started(batch, loss_fn, divisor=1)
+    controller.batches.started(batch, loss_fn, divisors=(1,))
     try:
         loss = closure()
         first = [loss]  # LBFGS starts with the evaluation that has just been made

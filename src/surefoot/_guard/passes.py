@@ -23,8 +23,6 @@ class Passes:
 
     def __init__(self, phases: Phases, batches: AroundBatches) -> None:
         self._phases, self._batches, self._components = phases, batches, phases.components
-        #: An adapter turns this off where a recorded call cannot be made again.
-        self.keeps_recordings = phases.options.record
         is_single = self._components.ranks.size == 1
         self.calls_its_model = is_single and any(p.requires_grad for p in parameters_in(self._components.model))
         self._has_called_its_model = False
@@ -127,7 +125,11 @@ class Passes:
         return step.micro_batches[-1]
 
     def _keep_recording(self, micro_batch: MicroBatch, name: str, value: Any) -> None:
-        if self.keeps_recordings and isinstance(value, Tensor) and (recording := recorder.capture(value)) is not None:
+        if (
+            self._components.keeps_recordings
+            and isinstance(value, Tensor)
+            and (recording := recorder.capture(value)) is not None
+        ):
             micro_batch.recordings[name] = recording
 
     def _forget_cleared_passes(self) -> None:

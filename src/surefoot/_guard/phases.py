@@ -54,6 +54,7 @@ class Phases:
     def __init__(self, components: TrainingComponents, options: Options) -> None:
         self.components, self.options = components, options
         components.replays_steps = options.record and options.replays > 0
+        components.keeps_recordings = options.record
         self.state = GuardState(components, options)
         self.checks = self.state.checks
         self.actions = ActionRunner(components, options, self.state)

@@ -72,6 +72,8 @@ class TrainingComponents(ParallelModel):
         self.runs_in_graph = False
         #: Whether the guard records its steps and may replay them.
         self.replays_steps = False
+        #: An adapter turns this off where a recorded call cannot be made again.
+        self.keeps_recordings = False
         self._first_parameter = self.leaves()[0]
         self.ranks = Ranks(process_group or self.parallel.process_group, self._first_parameter.device)
         self._owned: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()

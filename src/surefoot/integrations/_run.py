@@ -68,9 +68,9 @@ class GuardedRun:
         if isinstance(error, TrainingDiverged) and self._attachment.checkpoints.last_good:
             error.args = (f"{error}\n  {self._attachment.checkpoints.advice()}",)
 
-    def _begin_batch(self, batch: Any, loss_fn: LossFunction | None, divisor: int | None = None) -> None:
+    def _begin_batch(self, batch: Any, loss_fn: LossFunction | None, divisors: tuple[int, ...] = ()) -> None:
         continues = self._controller.in_step
-        self._controller.batches.started(batch, loss_fn, divisor)
+        self._controller.batches.started(batch, loss_fn, divisors)
         for totals in () if continues else self._totals:
             totals.save()
 

@@ -47,7 +47,7 @@ class GuardedFit(GuardedRun):
             scaler=getattr(trainer.precision_plugin, "scaler", None),
         )
         # Under DDP, Lightning sends one call of `forward` to `training_step`, so a recording of that call is of no use.
-        self._controller.passes.keeps_recordings &= trainer.model is self._module
+        self._controller.components.keeps_recordings &= trainer.model is self._module
         self._keeper = CheckpointKeeper(trainer, attachment)
         self._wrapped, self._wrapped_saving = ExitStack(), ExitStack()
         self._wrapped.callback(wrap(trainer.strategy, "backward", self._backward))
@@ -66,10 +66,11 @@ class GuardedFit(GuardedRun):
 
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         # A manual step also runs the optimizers, so it is best replayed from its recording.
-        is_recorded = not self._module.automatic_optimization and self._controller.passes.keeps_recordings
-        is_divided_here = self._module.automatic_optimization and not self._controller.components.zero
-        divisor = self._trainer.accumulate_grad_batches if is_divided_here else None
-        self._begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx), divisor)
+        is_recorded = not self._module.automatic_optimization and self._controller.components.keeps_recordings
+        divisors = (self._trainer.accumulate_grad_batches,) * self._module.automatic_optimization
+        if zero := self._controller.components.zero:
+            divisors += (zero.engine.gradient_accumulation_steps(),) * bool(divisors)
+        self._begin_batch(batch, None if is_recorded else partial(self._loss, batch_idx), divisors)
 
     def begin_validation(self) -> None:
         self._controller.batches.model_needed()
