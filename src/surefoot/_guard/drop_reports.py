@@ -18,7 +18,7 @@ from surefoot._replay import RecordedStep, Replays
 from surefoot._state.components import TrainingComponents
 from surefoot._step import Drop, Finding, StepState
 
-#: A larger batch is traced on a few of its samples.
+#: A larger batch is traced on a few of its samples, unless its fault is of a new kind.
 _LARGEST_TRACED, _BAD_SAMPLES_TRACED = 32, 4
 #: The causes for which the weights are at fault, whichever samples they first fail on.
 _OF_THE_WEIGHTS = ("learning_rate", "growth", "weights_changed", "optimizer_state")
@@ -108,8 +108,7 @@ class DropReports:
     def _with_cause(self, step: StepState, finding: Finding) -> Finding:
         seen, checks = finding.diagnosis or Diagnosis(), self._state.checks
         history = checks.history_of(step.optimizer)
-        kind = seen.phase, seen.op, seen.filename, seen.lineno, seen.path
-        if kind in self._investigated and (seen.phase == "input" or history.trouble is None):
+        if (kind := _kind(seen)) in self._investigated and (seen.phase == "input" or history.trouble is None):
             return finding
         finding = checks.investigate(step.before_drops(), finding, history, update_lands=self._cannot_replay)
         if not (finding.root_cause and finding.root_cause.kind in _OF_THE_WEIGHTS):
@@ -128,18 +127,20 @@ class DropReports:
         drop, traced, own = next(iter(drops.values()), None), list[int](), list[Diagnosis | None]()
         known = drop and self._replayer.contained(self._known_diagnosis, drop)
 
-        def steps() -> dict[int, RecordedStep]:
+        def steps() -> dict[str, RecordedStep]:
             if drop is None or drop.whole is None:  # a sharded model needs this rank's pass too
-                return dict(enumerate(step.micro_batches[-1].replays()[:1]))
-            traced[:] = range(drop.layout.size)
-            if drop.rest and drop.layout.size > _LARGEST_TRACED:
-                traced[:] = sorted(drop.samples[:_BAD_SAMPLES_TRACED] + drop.kept[:2])
-                return {0: drop.whole.part(Selection(drop.layout, traced[:]))}
-            return {0: drop.whole}
+                return {label: way for way in step.micro_batches[-1].replays()[:1] for label in ("whole", "part")}
+            is_divided = drop.rest and drop.layout.size > _LARGEST_TRACED
+            traced[:] = sorted(drop.samples[:_BAD_SAMPLES_TRACED] + drop.kept[:2]) if is_divided else []
+            part = drop.whole.part(Selection(drop.layout, traced[:])) if traced else drop.whole
+            return {"whole": drop.whole, "part": part}
 
         def question(replays: Replays) -> None:
-            if drop and not known and TRACING and replays.steps and not replays.obstacle(0):
-                own[:] = [diagnose_step(replays, 0, repeat=lambda _: False)]
+            if drop is None or known or not (TRACING and replays.steps) or replays.obstacle("whole"):
+                return
+            own[:] = [diagnose_step(replays, "part", repeat=lambda _: False) if traced else None]
+            if own[0] is None or _kind(own[0]) not in self._investigated:  # its message will count the bad values
+                own[:], traced[:] = [diagnose_step(replays, "whole", repeat=lambda _: False)], range(drop.layout.size)
 
         if self._components.parallel.sharded or self._replayer.step_communicates:
             self._replayer.together(question, steps, update_lands=self._cannot_replay)
@@ -221,3 +222,7 @@ class DropReports:
                     dropped = {indices.get(each, samples.signatures[each]): values[each] for each in drop.samples}
                     report.labels.append((path, dropped, Counter(values[each] for each in drop.kept)))
         return diagnosis
+
+
+def _kind(diagnosis: Diagnosis) -> Hashable:
+    return diagnosis.phase, diagnosis.op, diagnosis.filename, diagnosis.lineno, diagnosis.path

@@ -74,7 +74,7 @@ class Tape:
         self._carried: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.batch: Batch | None = None
         self._pass = self._nbytes = 0
-        #: That of the first tensor that a listener's model was given in this pass, unless a model made it.
+        #: That of the first tensor that a model was given in this pass.
         self.input_shape: tuple[int, ...] = ()
         #: Whether a value computed in this pass was handed to Python, from where it may come back as a number.
         self._has_exported = False
@@ -199,9 +199,8 @@ class Tape:
                 note_attributes(function)
                 call.add_module(function, is_ours=running.is_ours)
                 call.training = function.training
-                first = call.reads[0] if running.is_ours and call.reads and not self.input_shape else None
-                if first and not (first.call and first.call.uses_model):
-                    self.input_shape = first.shape
+                if call.reads and not self.input_shape and (running.is_ours or call.grad_enabled):
+                    self.input_shape = call.reads[0].shape
         self.calls.append(call)
         return call, operands
 
