@@ -1,3 +1,4 @@
+import json
 import logging
 import re
 import subprocess
@@ -19,21 +20,20 @@ def test_the_unguarded_run_dies_and_the_guarded_ones_name_the_line_and_learn(cap
     monkeypatch.setenv("PYTHONPATH", str(Path(surefoot.__file__).parents[1]))
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
-    unguarded, under_run, with_one_line = map(float, re.findall(r"Test accuracy: ([\d.]+)%", out))
-    assert unguarded < 20
+    unguarded, under_run, skipping, with_one_line = map(float, re.findall(r"Test accuracy: ([\d.]+)%", out))
+    assert max(unguarded, skipping) < 20
     assert under_run == with_one_line >= 95
     assert "x = x / x.std(dim=1, keepdim=True)" in out
-    assert len(out.splitlines()) <= 24
+    assert len(out.splitlines()) <= 26
     assert logging.getLogger("surefoot").level == logging.NOTSET
 
     training = Training()
-    blanks = [torch.where(scans.sum(dim=1) == 0)[0].tolist() for _ in range(10) for scans, _ in training.loader]
-    faults = [incident for incident in load_incidents("incidents") if incident.kind == "fault"]
-    assert [fault.step for fault in faults] == [step for step, rows in enumerate(blanks) if rows]
-    assert f"for {len(blanks):,} steps: {len(faults)} skipped." in out
-    assert f"Skipped {len(faults)} of {len(blanks):,} steps" in out
-    assert faults[0].diagnosis.samples == blanks[faults[0].step]
-    assert {row for fault in faults for row in fault.diagnosis.dataset_indices} == set(BLANK_ROWS)
+    blanks = [torch.where(scans.sum(dim=1) == 0)[0].tolist() for _ in range(20) for scans, _ in training.loader]
+    steps, rows = len(blanks), 20 * len(training.loader.dataset)
+    assert f"{sum(map(len, blanks))} of {rows:,} rows dropped; {steps} of {steps} updates made" in out
+    assert all(fault.diagnosis.samples == blanks[fault.step] for fault in load_incidents("incidents"))
+    assert main(["show", "incidents", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["bad_samples"] == {str(row): 20 for row in BLANK_ROWS}
 
 
 def test_without_scikit_learn_it_says_what_to_install():
