@@ -72,8 +72,9 @@ def test_private_rows_are_listed_without_id_or_text():
     assert shown()["bad_rows"] == [{"index": 4, "failures": 1}]
 
 
-def test_a_list_of_rows_that_an_editor_has_saved_is_read_whole():
+@pytest.mark.parametrize("ending", [b"\r\n\r\n", b"\r"])
+def test_a_list_of_rows_that_an_editor_has_saved_is_read_whole(ending):
     note(Row(index=4))
     path, expected = Path("incidents/bad-rows.jsonl"), shown()
-    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().strip().replace(b"\n", b"\r\n\r\n"))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().strip().replace(b"\n", ending))
     assert shown() == expected

@@ -14,7 +14,7 @@ from tests.data.test_guarded_runs import hugging_face_incidents
 
 @pytest.fixture(autouse=True)
 def _leave_no_settings():
-    with mock.patch.dict(os.environ):
+    with mock.patch.dict(os.environ, CI="1"):  # with which TRL sends no telemetry
         yield
 
 

@@ -1,6 +1,7 @@
 """The file beside the incidents that lists every bad row, and each run's totals. No limit applies to it."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,7 +56,7 @@ def read_listing(directory: Path, incidents: Sequence[Incident]) -> Listing:
     totals: dict[str, Totals] = {}
     for path in sorted(directory.glob(BAD_ROWS.format("*"))):
         try:
-            texts = path.read_bytes().split(b"\n")
+            texts = re.split(rb"\r\n?|\n", path.read_bytes())
         except OSError as error:
             errors.append(IncidentError(f"Cannot read {path}: {error.strerror}."))
             continue
