@@ -1,6 +1,6 @@
 """Incidents: the record, its folder on disk, and replaying it. `archive`, `replay` and `log` import torch."""
 
-from surefoot._incidents.bad_rows import BadRows, row_to_json, rows_of
+from surefoot._incidents.bad_rows import BadRows, count_rows, row_to_json
 from surefoot._incidents.incident import Incident, StepCapture, from_json, repeat_key, to_json
 from surefoot._incidents.loading import load_incidents, load_readable, raise_together
 from surefoot._incidents.redaction import without_batch_values
@@ -12,6 +12,7 @@ __all__ = [
     "Incident",
     "IncidentStore",
     "StepCapture",
+    "count_rows",
     "from_json",
     "load_incidents",
     "load_readable",
@@ -19,7 +20,6 @@ __all__ = [
     "read_listing",
     "repeat_key",
     "row_to_json",
-    "rows_of",
     "to_json",
     "without_batch_values",
 ]

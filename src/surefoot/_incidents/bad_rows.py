@@ -50,6 +50,11 @@ def rows_of(incident: Incident) -> list[Row]:
     return list({row.key: replace(row, failures=None) for row in diagnosis.rows}.values())
 
 
+def count_rows(incidents: Iterable[Incident]) -> BadRows:
+    """Count the steps that each row spoiled. Several ranks may have saved the same step."""
+    return BadRows({(each.step, row.key): row for each in incidents for row in rows_of(each)}.values())
+
+
 def row_to_json(row: Row) -> dict[str, Any]:
     """Return the fields that are known, but for the row's place in one step's batch."""
     return {name: value for name in _STORED if (value := getattr(row, name)) is not None}

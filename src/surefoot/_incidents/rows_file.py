@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from surefoot._errors import IncidentError
-from surefoot._incidents.bad_rows import BadRows, row_to_json, rows_of
+from surefoot._incidents.bad_rows import BadRows, count_rows, row_to_json
 from surefoot._incidents.folders import BAD_ROWS, make_ignored
 from surefoot._incidents.incident import Incident
 from surefoot._records import Row, Totals
@@ -70,7 +70,7 @@ def read_listing(directory: Path, incidents: Sequence[Incident]) -> Listing:
         if damaged := [number for number, line in lines.items() if line is None and number < len(texts)]:
             errors.append(IncidentError(f"Cannot read line {damaged[0]} of {path}: it is damaged."))
     # Incidents that were moved away from those files still know their own rows.
-    for row in BadRows(row for incident in incidents for row in rows_of(incident)):
+    for row in count_rows(incidents):
         listed.add(row, max((row.failures or 0) - listed.failures_of(row), 0))
     return Listing(listed, list(totals.values()), errors)
 

@@ -155,7 +155,7 @@ class IncidentStore:
         """Return where an earlier incident that this one repeats has its weights."""
         from surefoot._incidents.replay import SavedWeights  # imports torch
 
-        key = repeat_key(incident)
+        key = incident.diagnosis and repeat_key(incident)  # without one, it is not known to be the same fault
         for entry in self._entries if key is not None else ():
             if WEIGHTS in entry.sizes and repeat_key(entry.incident) == key and (folder := _own_folder(entry)):
                 return SavedWeights(folder.name, entry.incident.step, entry.checksum)

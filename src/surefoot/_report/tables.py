@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import NamedTuple
 
-from surefoot._incidents import BadRows, Incident, rows_of
+from surefoot._incidents import Incident, count_rows
 from surefoot._records import Diagnosis, RootCause, TensorSummary, Totals
 from surefoot._records.rows import row_counts, times
 from surefoot._records.text import numbered
@@ -71,7 +71,7 @@ def repeats(group: Sequence[Incident], contents: Contents) -> str | None:
     if len(group) == 1:
         return None
     text = f"The same {group[0].kind} at {numbered('step', [incident.step for incident in group[1:]])}"
-    rows = BadRows(row for incident in group for row in rows_of(incident))
+    rows = count_rows(group)
     in_all = [replace(row, failures=max(contents.bad_rows.failures_of(row), rows.failures_of(row))) for row in rows]
     return f"{text}. In all: {'dataset ' * bool(rows.counts)}{row_counts(in_all)}." if rows else f"{text}."
 
