@@ -15,7 +15,7 @@ import surefoot
 from benchmarks import workloads
 from benchmarks.timing import print_table
 
-GLOBAL_BATCH, LENGTH, STEPS, BAD_SHARE = 256, 128, 6, 0.02
+GLOBAL_BATCH, LENGTH, STEPS, BAD_SHARE = 256, 128, 5, 0.02
 DROPS = {"on_fault": "skip", "drop_samples": True, "directory": None}
 SEEDS, EPOCHS, TRAINING_SCANS = range(5), 40, 1400
 
@@ -34,11 +34,11 @@ class LanguageRun:
         self.batches = iter(DataLoader(TensorDataset(tokens, weights), size))
         self.options = options
 
-    def seconds(self):
+    def seconds(self, steps=STEPS):
         """Return the time of each step."""
         model, optimizer, times = self.work.model, self.work.optimizer, []
         with surefoot.Guard(model, optimizer, **self.options) if self.options else nullcontext() as self.guard:
-            for _ in range(STEPS):
+            for _ in range(steps):
                 start = time.perf_counter()
                 for _ in range(self.passes):
                     tokens, weights = next(self.batches)
@@ -53,9 +53,9 @@ class LanguageRun:
 
 def time_with_bad_rows():
     table = []
-    for size in (8, 32):
-        clean = statistics.median(LanguageRun(size, 0, None).seconds())
-        healthy = statistics.median(LanguageRun(size, 0, DROPS).seconds())
+    for size in (8, 256):
+        clean = statistics.mean(LanguageRun(size, 0, None).seconds(3)[1:])
+        healthy = statistics.mean(LanguageRun(size, 0, DROPS).seconds(3)[1:])
         first, *later = (run := LanguageRun(size, BAD_SHARE, DROPS)).seconds()
         ratios = [f"{seconds / clean:.2f}" for seconds in (healthy, first, statistics.mean(later))]
         counts = run.guard.counts

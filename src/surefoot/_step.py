@@ -3,7 +3,7 @@
 import enum
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 from weakref import ref
@@ -178,6 +178,8 @@ class MicroBatch:
     input_shape: tuple[int, ...] = ()
     #: The parameters, limit, result and `foreach` of each clipping by norm that followed it.
     clippings: tuple[tuple[Any, Any, Tensor, bool | None], ...] = ()
+    #: Samples that have been seen to fail, before it was known that the step would.
+    suspects: Sequence[int] = ()
     drop: Drop | None = None
 
     def following(self, batch: KeptBatch | None) -> "MicroBatch":

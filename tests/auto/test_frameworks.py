@@ -74,7 +74,7 @@ def test_a_trainer_gets_the_callback(auto, program):
     session = auto()
     assert torch.equal(weights_after(program), expected)
     assert weights_after(program, bad=0).isfinite().all()
-    assert "for 12 steps in 2 runs: 1 skipped." in str(session)
+    assert "for 12 steps in 2 runs: 1 of 96 rows dropped; 12 of 12 updates made." in str(session)
     (incident,) = surefoot.load_incidents("incidents")
     assert (incident.diagnosis.op, incident.diagnosis.dataset_indices) == ("div", [3])
 
@@ -90,7 +90,7 @@ def test_a_trainer_with_its_own_callback_keeps_that_alone(auto, program, module)
 def test_where_the_callback_refuses_the_optimizer_is_guarded_directly(auto):
     session = auto()
     assert weights_after(with_lightning, bad=2, takes_iterator=True).isfinite().all()
-    assert "1 skipped" in str(session)
+    assert "1 of 48 rows dropped" in str(session)
 
 
 def test_what_a_row_holds_reaches_only_the_terminal_and_the_incidents_folder(auto, caplog):
@@ -115,7 +115,7 @@ def test_what_a_row_holds_reaches_only_the_terminal_and_the_incidents_folder(aut
     published = "".join([*logged, *(path.read_text() for path in Path("out").rglob("*.json"))])
     assert "private note 5" in caplog.text
     assert "private note 5" in str(surefoot.load_incidents("incidents")[0])
-    assert "3 skipped" in str(session)
+    assert "3 of 48 rows dropped" in str(session)
     assert "dataset row 5" in published
     assert "private note" not in published
     assert "7654.0" not in published

@@ -50,13 +50,16 @@ def test_a_healthy_run_is_bit_identical_and_silent(auto, program, caplog):
 
 @pytest.mark.parametrize("bad", [0, 5])
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_a_fault_is_skipped_and_explained_even_in_the_first_step(auto, program, bad):
-    session = auto()
+@pytest.mark.parametrize(
+    ("options", "action", "total"), [({}, "drop", "dropped"), ({"drop_samples": False}, "skip", ": 1 skipped.")]
+)
+def test_a_fault_is_caught_and_explained_even_in_the_first_step(auto, program, bad, options, action, total):
+    session = auto(**options)
     assert weights_after(program, bad).isfinite().all()
     (incident,) = surefoot.load_incidents("incidents")
-    assert (incident.action, incident.diagnosis.op, incident.diagnosis.samples) == ("skip", "div", [3])
+    assert (incident.action, incident.diagnosis.op, incident.diagnosis.samples) == (action, "div", [3])
     assert incident.diagnosis.lineno == inspect.getsourcelines(unit)[1] + 1
-    assert ": 1 skipped." in str(session)
+    assert total in str(session)
     assert "surefoot show incidents" in str(session)
 
 
@@ -93,7 +96,7 @@ def test_a_sweep_keeps_no_model_alive(auto):
     gc.collect(), gc.collect()
     assert [model() for model in models] == [None] * 3
     assert session.guards == []
-    assert "Sequential (SGD) for 9 steps in 3 runs: 3 skipped." in str(session)
+    assert "Sequential (SGD) for 9 steps in 3 runs: 3 of 72 rows dropped; 9 of 9 updates made." in str(session)
 
 
 def test_many_waiting_optimizers_are_separate_runs(auto):
@@ -101,7 +104,7 @@ def test_many_waiting_optimizers_are_separate_runs(auto):
     clients = [model_and_optimizer() for _ in range(12)]
     for client in clients:
         train(*client, bad=0)
-    assert [guard.counts["skips"] for guard in session.guards] == [1] * 12
+    assert [guard.counts["dropped_samples"] for guard in session.guards] == [1] * 12
 
 
 def test_in_a_notebook_it_finds_what_exists_and_a_second_call_replaces_the_options(auto):
@@ -141,8 +144,8 @@ def test_a_copied_optimizer_is_guarded_and_one_inside_a_wrapper_only_through_it(
     session = auto()
     train(model, Wrapper(optimizer), bad=0)
     train(*copy.deepcopy((mlp_ := mlp(), torch.optim.Adam(mlp_.parameters()))), bad=0)
-    assert "(Wrapper) for 3 steps: 1 skipped" in str(session)
-    assert "(Adam) for 3 steps: 1 skipped" in str(session)
+    assert "(Wrapper) for 3 steps: 1 of 24 rows dropped" in str(session)
+    assert "(Adam) for 3 steps: 1 of 24 rows dropped" in str(session)
 
 
 def test_without_the_recording_the_first_step_is_still_skipped(auto):

@@ -60,7 +60,7 @@ def test_a_warning_runs_neither_the_dataset_nor_the_collate_function_again(auto,
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, type("OwnAdam", (torch.optim.Adam,), {})])
 def test_a_script_can_read_its_gradients_after_a_skipped_update(auto, kind):
-    auto()
+    auto(drop_samples=False)
     model = mlp()
     train(model, kind(model.parameters()), bad=2)
     assert [parameter.grad.norm() for parameter in model.parameters()] == [0] * 4
@@ -89,8 +89,9 @@ def learning_rate_after(epoch_loss, bad):
     return optimizer.param_groups[0]["lr"]
 
 
-def test_a_plateau_scheduler_is_held_when_its_metric_includes_a_skipped_step(auto, caplog):
-    auto()
+@pytest.mark.parametrize("drop_samples", [True, False])
+def test_a_plateau_scheduler_is_held_when_its_metric_includes_a_bad_batch(auto, caplog, drop_samples):
+    auto(drop_samples=drop_samples)
     assert learning_rate_after(lambda _: math.nan, bad=1) == 1e-3
     assert sum("ReduceLROnPlateau was held" in message for message in caplog.messages) == 1
 
@@ -334,7 +335,7 @@ def test_models_that_were_built_together_are_freed_one_by_one(auto, without_coll
         weight = weakref.ref(folds[0][0][0].weight)
         del folds[0]
         assert weight() is None
-    assert str(session).count("5 steps: 1 skipped") == 3
+    assert str(session).count("5 steps: 1 of 40 rows dropped") == 3
 
 
 def test_a_model_that_holds_its_optimizer_is_freed_by_a_collection(auto):

@@ -75,19 +75,20 @@ def test_it_guards_a_spawned_child_and_leaves_what_the_script_sets_before_torch(
     write("train.py", source)
     done = python(*RUN, "--directory", "kept", "--no-save-batch", "train.py")
     assert done.stdout == f"{min(2, os.cpu_count())} set()\nTrue\n", done.stderr
-    assert "guarded Sequential (Adadelta) for 12 steps: 1 skipped.\n  Bad dataset rows: row 3, once." in done.stderr
+    assert "guarded Sequential (Adadelta) for 12 steps: 1 of 96 rows dropped" in done.stderr
+    assert "Bad dataset rows: row 3, once." in done.stderr
     assert [path.name for path in Path("kept").glob("*/batch*")] == []
     assert len(surefoot.load_incidents("kept")) == 1
 
 
-def test_under_torchrun_ranks_skip_together_and_what_cannot_be_guarded_runs_on(tmp_path):
+def test_under_torchrun_ranks_act_together_and_what_cannot_be_guarded_runs_on(tmp_path):
     output = torchrun(2, *RUN, "-m", "tests.auto.ranks", folder=tmp_path, seconds=250)
     for rank in range(2):
         assert json.loads(Path(f"rank{rank}.json").read_text()) == dict.fromkeys(
             ["ddp", "fsdp2", "join", "first", "alone"], True
         )
-    assert output.count("guarded Sequential (AdamW) for 3 steps: 2 skipped.") == 1
-    assert output.count("guarded Sequential (SGD) for 4 steps: 1 skipped.") == 1
+    assert output.count("guarded Sequential (AdamW) for 3 steps: 2 of 48 rows dropped") == 1
+    assert output.count("guarded Sequential (SGD) for 4 steps: 1 of 64 rows dropped") == 1
     assert "Adagrad was not guarded: it trains no DDP, FSDP or DeepSpeed model" in output
     assert "RMSprop was not guarded: surefoot cannot guard a run that uses DDP's Join" in output
     incidents = surefoot.load_incidents("incidents")

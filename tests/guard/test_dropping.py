@@ -137,15 +137,42 @@ class MasksMissingValues(Loop):
         return super().loss(torch.cat([x[:, :4], x[:, 4:].nan_to_num()], 1), y)
 
 
+class IndexesByRange(Loop):
+    def loss(self, x, y):
+        return -self.model(x).log_softmax(1)[range(len(y)), y].mean()
+
+
+class HasAConstantAsLongAsItsBatch(Loop):
+    size = 4
+    class_weights = torch.tensor([1.0, 2.0, 0.5, 1.0])
+
+    def build(self):
+        return nn.Linear(5, 4)
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.model(x), y, weight=self.class_weights.to(DEVICE))
+
+
+class ReadsARetainedGradient(Loop):
+    def loss(self, x, y):
+        self.logits = self.model(x)
+        self.logits.retain_grad()
+        return F.cross_entropy(self.logits, y)
+
+    def before_update(self):
+        self.logits.grad.norm()
+
+
 class Compiled(Loop):
     def build(self):
         return torch.compile(nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Linear(8, 4)), backend="eager")
 
 
 LOOPS = Loop, Accumulating, BlankRows, BadGradients, AccumulatesBadGradients, DividesBySize, ClipsByValue, RaisesOnNaN
+LOOPS += TimeFirst, MasksMissingValues, IndexesByRange, HasAConstantAsLongAsItsBatch, ReadsARetainedGradient, Compiled
 
 
-@pytest.mark.parametrize("loop", [*LOOPS, TimeFirst, MasksMissingValues, Compiled])
+@pytest.mark.parametrize("loop", LOOPS)
 def test_the_run_equals_one_on_filtered_batches(loop):
     expected, run = loop(without=BAD).train(), loop().train(drop_samples=True)
     assert set(run.actions()) == {"drop"}
@@ -161,7 +188,7 @@ def test_the_message_and_the_summary_say_what_was_dropped():
     with surefoot.auto(directory=None) as session:
         run = Loop().train()
         first, second = session.guards[0].incidents[:2]
-        assert "10 of 384 rows dropped; 24 of 24 updates made" in str(session)
+    assert "10 of 384 rows dropped; 24 of 24 updates made" in str(session)
     assert first.message == "Step 0 applied without 1 sample: the loss is NaN."
     assert (second.step, second.dropped, second.diagnosis.dataset_indices) == (2, 2, [40, 41])
     assert all_finite(run.model)
@@ -239,6 +266,79 @@ def test_nothing_is_dropped_from_a_run_that_is_fine_without_a_guard(loop):
     expected, run = loop().train(), loop().train(drop_samples=True)
     assert run.state() == expected.state()
     assert run.actions() == ["warn"]
+
+
+def below_a_threshold(optimizer, loss):
+    loss.backward()
+    value = loss.item()
+    if value < 100:
+        optimizer.step()
+
+
+def update_if_finite(optimizer, total):
+    if total.isfinite():
+        optimizer.step()
+
+
+def in_a_helper(optimizer, total):
+    total.backward()
+    update_if_finite(optimizer, total)
+
+
+@pytest.mark.parametrize("update", [below_a_threshold, in_a_helper])
+def test_a_loop_that_skips_its_own_bad_steps_is_left_to_it(update):
+    def train(guards):
+        run = RepairsGradients()
+        options = {"on_fault": "skip", "drop_samples": True, "directory": None}
+        with Guard(run.model, run.optimizer, **options) if guards else nullcontext():
+            for x, y in run.loader:
+                run.optimizer.zero_grad()
+                update(run.optimizer, run.loss(x.to(DEVICE), y.to(DEVICE)))
+        return run.state()
+
+    assert train(guards=True) == train(guards=False)
+
+
+def test_a_layer_whose_gradient_the_loop_has_begun_to_discard_does_not_move():
+    class Freezes(BadGradients):
+        def before_update(self):
+            super().before_update()
+            if len(self.losses) > 3:
+                self.model[0].weight.grad = None
+
+    run, expected = Freezes([100, 190]).train(1, drop_samples=True), Freezes([]).train(1)
+    assert run.actions() == ["skip", "drop"]
+    assert torch.equal(run.model[0].weight, expected.model[0].weight)
+
+
+def test_a_sample_of_two_backward_passes_is_counted_once():
+    class TwoLosses(RepairsGradients):
+        before_update = Loop.before_update
+
+        def loss(self, x, y):
+            logits = self.model(x)
+            logits.square().mean().backward(retain_graph=True)
+            return F.cross_entropy(logits, y)
+
+    run = TwoLosses().train(drop_samples=True)
+    assert run.guard.counts["dropped_samples"] == 2 * len(BAD)
+    assert run.state() == TwoLosses(without=BAD).train().state()
+
+
+def test_a_loss_scale_that_is_too_high_falls_although_every_step_has_a_bad_row():
+    run = RepairsGradients(list(range(40, ROWS, 48)))
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**21)
+    with Guard(run.model, run.optimizer, on_fault="skip", drop_samples=True, directory=None) as guard:
+        for index, (x, y) in enumerate([*run.loader] * 4):
+            with torch.autocast(DEVICE, torch.float16):
+                loss = run.loss(x.to(DEVICE), y.to(DEVICE))
+            scaler.scale(loss).backward()
+            if index % 3 == 2:
+                scaler.step(run.optimizer)
+                scaler.update()
+                run.optimizer.zero_grad()
+    assert scaler.get_scale() < 2.0**20
+    assert guard.counts["skips"] == 0 < guard.counts["dropped_samples"]
 
 
 def test_a_harmless_nan_is_kept_beside_a_harmful_one():

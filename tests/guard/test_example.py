@@ -62,3 +62,12 @@ def test_a_state_of_version_2_opens_with_its_bad_rows():
         guard.load_state_dict(stored)
     assert holds(json.loads(json.dumps(guard.state_dict())), stored)
     assert (guard.bad_samples, [i.root_cause.kind for i in guard.incidents]) == ({6: 2}, ["bad_data"] * 2)
+
+
+def test_a_state_of_version_3_opens_with_its_drops():
+    stored = json.loads((Path(__file__).with_name("example_3") / "state.json").read_text())
+    model = torch.nn.Linear(2, 1)
+    with Guard(model, torch.optim.SGD(model.parameters()), directory=None) as guard:
+        guard.load_state_dict(stored)
+    assert holds(json.loads(json.dumps(guard.state_dict())), stored)
+    assert (guard.bad_samples, guard.counts["dropped_samples"]) == ({5: 2, 18: 2}, 4)

@@ -10,6 +10,7 @@ import torch
 from surefoot import load_incidents
 from surefoot._cli import main
 from surefoot._incidents import from_json, to_json
+from surefoot._report.contents import read_folder
 from tests.incidents.example_2_run import Net
 from tests.incidents.example_run import build, loss_fn
 
@@ -82,3 +83,13 @@ def test_the_commands_read_version_2(capsys):
     assert json.loads(capsys.readouterr().out)["bad_samples"] == {"41": 8}
     assert main(["report", str(EXAMPLE_2)]) == 0
     assert "row 41, 8 times" in Path("report.html").read_text()
+
+
+def test_version_3_opens_with_its_drops_and_totals_and_a_repeat_replays():
+    folder = Path(__file__).with_name("example_3")
+    first, repeat = load_incidents(folder)
+    assert [(each.step, each.action, each.dropped) for each in (first, repeat)] == [(0, "drop", 1), (5, "drop", 1)]
+    assert [each.diagnosis.rows[0].id for each in (first, repeat)] == ["doc-5", "doc-18"]
+    assert str(*read_folder(folder).runs) == "4 of 48 rows dropped; 6 of 6 updates made"
+    assert not (repeat.directory / "weights.safetensors").exists()
+    assert repeat.replay(Net(), lambda model, batch: model(batch["counts"])).samples == [2]

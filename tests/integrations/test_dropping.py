@@ -74,14 +74,15 @@ class Losses(Callback):
         self.logged.append(trainer.callback_metrics["loss_step"].item())
 
 
-def test_lightning_logs_the_loss_of_the_kept_samples():
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_lightning_logs_the_loss_of_the_kept_samples(accumulate):
     class Run(LightningRun):
         module_class = Logs
 
     faults = {0: "input", 3: "input", 4: "forward"}
     batches, seen, expected = make_batches(6, faults), Losses(), Losses()
-    reference = Run().train(without_samples(batches, faults), [expected])
-    run = Run(guard={"drop_samples": True}).train(batches, [seen])
+    reference = Run(accumulate=accumulate).train(without_samples(batches, faults), [expected])
+    run = Run(guard={"drop_samples": True}, accumulate=accumulate).train(batches, [seen])
     assert (seen.outputs, seen.logged) == (expected.outputs, expected.logged)
     assert run.trainer.callback_metrics["loss_epoch"] == reference.trainer.callback_metrics["loss_epoch"]
     assert run.module.error.compute().isfinite()

@@ -31,7 +31,7 @@ def installed(tmp_path_factory):
 def test_the_wheel_runs_the_demo_and_reports_on_it(installed):
     assert str(installed) in python("-c", "import surefoot; print(surefoot.__file__)", path=installed)
     assert (installed / "surefoot/py.typed").exists()
-    assert "Skipped" in python(installed / "bin/surefoot", "demo", path=installed)
+    assert "rows dropped" in python(installed / "bin/surefoot", "demo", path=installed)
     python("-m", "surefoot", "report", "incidents", "-o", "report.html", path=installed)
     assert "<svg" in Path("report.html").read_text() or "data:image" in Path("report.html").read_text()
 

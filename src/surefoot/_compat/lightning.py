@@ -106,6 +106,8 @@ class LoggedValues:
             if not entry.is_tensor or entry.value.isfinite().all():
                 continue
             before, value = self._entries.get(key, {}), values.get(entry.meta.name)
+            if "value" in before and not before["value"].isfinite().all() and entry.meta.is_mean_reduction:
+                continue
             total, count = before.get("value", 0.0), before.get("cumulated_batch_size", 0)
             total, count = (0.0, 0) if before.get("has_reset") else (total, count)
             if not isinstance(value, (Tensor, float)):

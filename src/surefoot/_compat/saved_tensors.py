@@ -1,11 +1,15 @@
-"""The tensors that an autograd graph has saved for its backward pass."""
+"""The tensors that an autograd graph has saved for its backward pass, and its first gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import GradientEdge
 
 _PREFIX = "_raw_saved_"
 
@@ -15,6 +19,20 @@ def saved_near(root: Tensor) -> Iterator[Tensor]:
     for slot in _slots(root):
         if getattr(slot, "unpack_hook", True) is None and isinstance(tensor := getattr(slot, "data", None), Tensor):
             yield tensor
+
+
+def gradients_near(root: Tensor, is_wanted: Callable[[list[int]], bool], count: int) -> list[Tensor]:
+    """Return the gradients of the last few results whose shape is wanted. Only torch's own derivatives run."""
+    nodes: list[Any] = [root.grad_fn] if root.grad_fn else []
+    edges: list[GradientEdge] = []
+    for node in islice(nodes, 4 * count):
+        if isinstance(node, BackwardCFunction):
+            break
+        for following, number in node.next_functions:
+            if following and not hasattr(following, "variable") and following not in nodes and len(edges) < count:
+                nodes.append(following)
+                edges += [GradientEdge(following, number)] * is_wanted(following._input_metadata[number].shape)
+    return list(torch.autograd.grad(root, edges, retain_graph=True)) if edges else []
 
 
 def release(root: Tensor) -> None:

@@ -1,11 +1,13 @@
 """What a loop does to its gradients between a backward pass and the update, which a second run would have to repeat."""
 
 from collections.abc import Callable
+from operator import sub
 from typing import Any
 from weakref import WeakMethod
 
 from torch import Tensor
 
+from surefoot._compat.attributes import tensor_versions
 from surefoot._compat.dispatch import dense_parts
 from surefoot._recording import recorder
 from surefoot._recording.arguments import arrays_in, replace_arrays
@@ -23,15 +25,38 @@ class GradientEdits:
     def __init__(self, components: TrainingComponents) -> None:
         self._components = components
         self._watcher: Any = WeakMethod(self._note_call)
-        self.is_watching = self.is_unknown = False
+        self.is_watching = self._has_watched = self.is_unknown = False
         self.updates_to_watch = _UPDATES_WATCHED
         self._storages: set[int] = set()
+        self._after_backward: tuple[list[int], list[int]] = [], []
+        self._usual_writes: set[int] | None = None
+        self._is_redone = False
         #: The calls that clip by value, with each parameter in the place of its gradient.
         self._clamps: list[tuple[Callable[..., Any], Any, Any]] = []
 
     @property
     def can_be_repeated(self) -> bool:
-        return (self.is_watching or self.updates_to_watch < _UPDATES_WATCHED) and not self.is_unknown
+        return self._has_watched and not self.is_unknown
+
+    def backward_ended(self) -> None:
+        gradients = self._components.gradients()
+        self._after_backward, self._is_redone = (list(map(id, gradients)), tensor_versions(gradients)), False
+
+    def redone(self) -> None:
+        self.updates_to_watch += (
+            self.is_watching and self._usual_writes is None
+        )  # this step no longer shows what is usual
+        self._is_redone = True
+
+    def are_as_watched(self, optimizer: object) -> bool:
+        """Return whether this step's edits can be repeated. A loop may start on new ones, as to freeze a layer."""
+        is_seen = self.is_watching or self._is_redone or optimizer is None
+        return self.can_be_repeated and (is_seen or self._writes() == self._usual_writes)
+
+    def _writes(self) -> set[int] | None:
+        """Return how often the gradients have been written to since the backward pass. None if one was replaced."""
+        (ids, versions), gradients = self._after_backward, self._components.gradients()
+        return set(map(sub, tensor_versions(gradients), versions)) if ids == list(map(id, gradients)) else None
 
     def watch(self) -> None:
         """Call it after a backward pass."""
@@ -39,10 +64,11 @@ class GradientEdits:
             self._storages = _storages([*self._components.gradients(), *self._components.leaves()])
             self._clamps = []
             thread.watchers += [self._watcher] * (not self.is_watching)
-            self.is_watching = True
+            self.is_watching = self._has_watched = True
 
     def stop(self) -> None:
         if self.is_watching:
+            self._usual_writes = self._usual_writes if self._is_redone else self._writes()
             self.is_watching, self.updates_to_watch = False, max(self.updates_to_watch - 1, 0)
             recorder.paused().watchers[:] = [each for each in recorder.paused().watchers if each is not self._watcher]
 

@@ -12,9 +12,10 @@ from surefoot._compat.backward import copy_gradient_hooks
 from surefoot._compat.graph import leaves_of
 from surefoot._compat.saved_tensors import release
 from surefoot._diagnosis.batch_dim import NO_SAMPLES
-from surefoot._dropping.redo import Forward, Redo, buffers_kept, gradients_zeroed, way_to_redo
+from surefoot._dropping.redo import Forward, Redo, buffers_kept, fill_retained_gradients, gradients_zeroed, way_to_redo
 from surefoot._dropping.search import SampleSearch
 from surefoot._dropping.suspects import Memory
+from surefoot._failures import ignoring_failures
 from surefoot._recording import Recording, recorder
 from surefoot._replay import RecordedStep, Replayer, ReplayRefused, Replays
 from surefoot._state.components import TrainingComponents
@@ -118,8 +119,10 @@ class PassRepair:
 
     def estimate_loss(self, until_update: ExitStack, *, update_lands: bool) -> None:
         """Give the loop the loss that the pass will have if it is run again at the update. Nothing else changes."""
-        found = self._ask(SampleSearch.proven, update_lands=update_lands)
-        if found and (rest := found[0] and found[0].rest):
+        self._freed = []
+        (drop,) = self._ask(partial(SampleSearch.likely, is_forward=True), update_lands=update_lands) or [None]
+        if drop and (rest := drop.rest):
+            self._micro_batch.suspects = drop.samples
             with buffers_kept(self._components):
                 self._rewind()
                 loss = self._replayer.alone({0: rest}, update_lands=False).run(0).loss
@@ -148,11 +151,7 @@ class PassRepair:
         if obstacle := replays.obstacle(0):
             raise ReplayRefused(obstacle)
         graph = self._live.loss if self._freed is None else None
-        search = SampleSearch(replays, 0, self._components.buffers, self._memory, graph)
-        drop = question(search)
-        if drop and not replays.count and self._components.ranks.size > 1:
-            search.try_a_part(drop)  # which is refused if the step communicates
-        return [drop]
+        return [question(SampleSearch(replays, 0, self._components.buffers, self._memory, graph))]
 
     def _ask(self, question: Question, *, update_lands: bool = False) -> list[Drop | None] | None:
         self._way = self._way or self._replayer.contained(way_to_redo, self._micro_batch, self._recording)
@@ -173,9 +172,9 @@ class PassRepair:
         drop = answer[0] if answer else _unexamined(self._way) if may_leave_out else None
         if drop is None:
             return
-        if drop.rest and not self._replayer.contained(self._redo, drop.rest, False):
+        if drop.rest and not self._redo(drop.rest, is_proven=False):
             (drop,) = self._ask(SampleSearch.proven) or [None]
-            if not (drop and drop.rest and self._replayer.contained(self._redo, drop.rest, True)):
+            if not (drop and drop.rest and self._redo(drop.rest, is_proven=True)):
                 drop = replace(drop, rest=None) if drop else _unexamined(self._way)
         self._drop = drop
         if drop.rest is None:
@@ -202,7 +201,7 @@ class PassRepair:
         if self._is_left_out:
             self._leave_out()
 
-    def _redo(self, rest: RecordedStep, is_proven: bool) -> bool:
+    def _redo(self, rest: RecordedStep, *, is_proven: bool) -> bool:
         """Run the forward pass on the kept samples, and take its loss if that is healthy."""
         components, redo = self._components, Redo(self._components, self._replayer)
         # DDP waits for each parameter's gradient, and the loop may read that of any other leaf.
@@ -210,15 +209,17 @@ class PassRepair:
         awaited = [leaf for leaf in leaves_of(self._own_root) if is_averaged or not isinstance(leaf, nn.Parameter)]
         self._rewind()
         self._free_graph()
-        forward = redo.forward(rest, self.call, self._live.until_done, awaited)
-        if not (is_proven or is_finite(forward.loss)) or components.buffers.newly_nonfinite():
-            redo.cancel()
-            return False
-        self._swap(forward)
-        return True
+        with ignoring_failures():  # the step may need its batch at full size
+            forward = redo.forward(rest, self.call, self._live.until_done, awaited)
+            if (is_proven or is_finite(forward.loss)) and not components.buffers.newly_nonfinite():
+                self._swap(forward)
+                return True
+        redo.cancel()
+        return False
 
     def _free_graph(self) -> None:
         """The two passes' activations may not fit beside each other."""
+        fill_retained_gradients(self._components)
         if self._freed is None and not (self._live.keeps_graph or self._components.zero):
             self._freed = leaves_of(self._own_root)
             release(self._own_root)

@@ -12,7 +12,7 @@ from torch import Tensor
 from surefoot._compat.graph import leaves_of
 from surefoot._compat.hooks import other_threads_may_draw
 from surefoot._patching import own_calls
-from surefoot._recording import Recording
+from surefoot._recording import Recording, recorder
 from surefoot._replay import RecordedStep, Replayer
 from surefoot._state.buffers import SavedBuffers
 from surefoot._state.components import TrainingComponents
@@ -43,12 +43,16 @@ class Redo:
         self._components, self._replayer = components, replayer
         self._now = None if other_threads_may_draw() else RNGState.capture()
         self._moved: dict[str, Any] = {}
+        #: The state that the latest pass first had, and the one that it has had now.
+        self._start: tuple[RNGState, RNGState] | None = None
 
     def forward(
         self, step: RecordedStep, call: BackwardCall, until_backward: ExitStack, awaited: Sequence[Tensor] = ()
     ) -> "Forward":
         """The `awaited` leaves get a gradient in any case: zero, if the new loss does not depend on them."""
-        start = step.rng_state._replace(**self._moved)
+        if self._start is None or self._start[0] is not step.rng_state:  # two losses may share one forward pass
+            self._start = step.rng_state, step.rng_state._replace(**self._moved)
+        start = self._start[1]
         step = step.redrawn(start)
         if self._now:
             start.restore()
@@ -114,3 +118,13 @@ def buffers_kept(components: TrainingComponents) -> Iterator[None]:
         yield
     finally:
         present.restore()
+
+
+def fill_retained_gradients(components: TrainingComponents) -> None:
+    """The loop may read the gradient of a tensor in a graph that no backward pass will go through."""
+    held = [value for module in components.model.modules() for value in vars(module).values()]
+    held += [item for value in held if type(value) in (list, tuple) for item in value]
+    held += [item for value in held if type(value) is dict for item in value.values()]
+    for tensor in (*held, *recorder.paused().tape.tensors()):
+        if isinstance(tensor, Tensor) and tensor.retains_grad and tensor.grad is None:
+            tensor.grad = torch.zeros_like(tensor)

@@ -6,24 +6,27 @@ the whole batch.
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 from torch import OutOfMemoryError, Tensor
 
 from surefoot._diagnosis import layout_of, rejects_a_value
 from surefoot._diagnosis.batch_dim import Layout, infer_layout
 from surefoot._diagnosis.sample_search import Selection, search_batch
-from surefoot._dropping.suspects import Memory, Samples, nonfinite_activations
-from surefoot._failures import failures
+from surefoot._dropping.suspects import Memory, Samples, nonfinite_near
+from surefoot._failures import failures, ignoring_failures
 from surefoot._replay import Observer, ReplayRefused, Replays
 from surefoot._state.buffers import SavedBuffers
 from surefoot._step import Drop
 from surefoot._tensors.scan import is_finite
-from surefoot._tensors.trees import parse_batch
+from surefoot._tensors.trees import copy_batch, parse_batch
 
 _HEALTHY_PAIRS_TRIED = 4
 # More suspects than these are halved, since most may be healthy.
 _TRIED_ONE_BY_ONE = 16
+_RIGHT_UNTIL_TRUSTED = 3
 
 
 class _Probe(Observer):
@@ -46,6 +49,19 @@ class _Probe(Observer):
         return self.is_rejected
 
 
+@dataclass(frozen=True)
+class _Part(Selection):
+    """Passes on whole the `constants`, which only happen to be as long as the batch, as a square mask may be."""
+
+    constants: frozenset[str]
+
+    def __call__(self, batch: Any) -> Any:
+        if not self.constants:
+            return super().__call__(batch)
+        part, whole = super().__call__(batch), dict(parse_batch(batch).leaves())
+        return copy_batch(part, lambda path, tensor: whole[path].clone() if path in self.constants else tensor)
+
+
 class SampleSearch:
     """A search in one pass. The buffers must be as that pass found them. `loss` is the run's own, with its graph."""
 
@@ -62,13 +78,17 @@ class SampleSearch:
 
     def suspected(self) -> Drop | None:
         """Try only the suspects, in a pass that may well be healthy."""
-        return self._drop(found) if self._can_divide and (found := self._among_suspects(self._all)) else None
+        if not (self._can_divide and (found := self._among_suspects(self._all))) or len(found) == len(self._all):
+            return None
+        self._try_a_part(self._without(found)[:2])
+        return self._drop(found)
 
     def likely(self, *, is_forward: bool) -> Drop | None:
         """Search a pass that is known to fail, and leave it to the caller to see whether the rest still does."""
         if self._can_divide:
             found = self._among_suspects(self._all, one_is_bad=True) or self._among(self._all, not is_forward)
             if 0 < len(found) < len(self._all):
+                self._try_a_part(self._without(found)[:2])
                 return self._drop(found)
         return self.proven()
 
@@ -103,9 +123,6 @@ class SampleSearch:
             return self._drop(found, runs=False)
         return self._drop(found) if kept else None
 
-    def try_a_part(self, drop: Drop) -> None:
-        self._outcome(drop.kept[:2], backward=False)
-
     def left_out(self) -> Drop:
         return self._drop([], runs=False)
 
@@ -114,10 +131,38 @@ class SampleSearch:
         guess = infer_layout(self._replays.model, self._batch)
         if guess.alternative is None:
             return guess.layout
-        key = tuple((path, getattr(leaf, "ndim", None)) for path, leaf in self._batch.leaves())
-        if key not in self._memory.layouts:
+        if (key := self._structure) not in self._memory.layouts:
             self._memory.layouts[key] = layout_of(self._replays, self._label, guess) == guess.layout
         return guess.layout if self._memory.layouts[key] else guess.alternative
+
+    @cached_property
+    def _structure(self) -> Hashable:
+        return tuple((path, getattr(leaf, "ndim", None)) for path, leaf in self._batch.leaves())
+
+    def _part(self, samples: list[int]) -> Selection:
+        return _Part(self.layout, samples, self._memory.constants.get((self._structure, self.layout.size), frozenset()))
+
+    def _try_a_part(self, samples: list[int]) -> None:
+        """Once for each kind of batch, a replay shows whether it has a constant, and whether the step communicates."""
+        if (key := (self._structure, self.layout.size)) not in self._memory.constants:
+            self._outcome(samples, backward=False)
+            self._memory.constants.setdefault(key, frozenset())
+
+    def _look_for_constant(self, samples: list[int]) -> None:
+        """Once for each kind of batch, see whether the step runs on a part if one entry is left whole."""
+        constants, key = self._memory.constants, (self._structure, self.layout.size)
+        paths = sorted(self._samples.stacked, key=lambda path: self._samples.stacked[path].numel())[:-1]
+        for path in (
+            path for path in paths if self._samples.stacked[path].is_floating_point() or self._is_square(path)
+        ):
+            constants[key] = frozenset([path])
+            with ignoring_failures():
+                self._fails(samples, backward=False)
+                return
+        constants[key] = frozenset()
+
+    def _is_square(self, path: str) -> bool:
+        return self._samples.stacked[path].shape == (self.layout.size,) * 2
 
     @cached_property
     def _all(self) -> list[int]:
@@ -131,12 +176,18 @@ class SampleSearch:
     def _samples(self) -> Samples:
         return Samples(self._whole.inputs, self.layout)
 
+    @cached_property
+    def _near_loss(self) -> set[int]:
+        if self._loss is None:
+            return set()
+        return nonfinite_near(self._loss, self.layout.size, with_gradients=not self._replays.is_sharded)
+
     def _without(self, samples: Iterable[int]) -> list[int]:
         return sorted(set(self._all).difference(samples))
 
     def _drop(self, samples: Iterable[int], *, runs: bool = True) -> Drop:
         samples = sorted(samples)
-        rest = self._whole.part(Selection(self.layout, self._without(samples))) if runs else None
+        rest = self._whole.part(self._part(self._without(samples))) if runs else None
         return Drop(harm=self._harm, whole=self._whole, layout=self.layout, samples=samples, rest=rest)
 
     def _nonfinite_inputs(self) -> dict[tuple[str, bool], set[int]]:
@@ -146,15 +197,17 @@ class SampleSearch:
     def _among_suspects(self, pool: list[int], *, one_is_bad: bool = False) -> list[int]:
         inputs, memory = self._nonfinite_inputs(), self._memory
         known = memory.known_among(self._samples)
-        seen = set() if self._loss is None else nonfinite_activations(self._loss, len(self._all))
+        seen = self._near_loss
         suspects = known.union(seen, *inputs.values()).intersection(pool)
-        sure = (known & seen).union(*(rows for key, rows in inputs.items() if memory.inputs.get(key))) & suspects
+        trusted = seen if memory.right_near_loss >= _RIGHT_UNTIL_TRUSTED else known & seen
+        sure = trusted.union(*(rows for key, rows in inputs.items() if memory.inputs.get(key))) & suspects
         if one_is_bad and len(suspects) == 1 and suspects != seen - known.union(*inputs.values()):
             return sorted(suspects)
         doubtful = sorted(suspects - sure)
         if doubtful and self._find_healthy([sample for sample in pool if sample not in suspects]):
             is_few = len(doubtful) <= _TRIED_ONE_BY_ONE
             sure.update([s for s in doubtful if self._joined_fails([s])] if is_few else self._halve(doubtful, True))
+            memory.right_near_loss += (1 if seen.intersection(pool) <= sure else -math.inf) if seen else 0
             memory.inputs |= {key: rows.intersection(pool) <= sure for key, rows in inputs.items()}
         return sorted(sure)
 
@@ -203,6 +256,10 @@ class SampleSearch:
             except (ReplayRefused, OutOfMemoryError):
                 raise
             except failures():
+                is_new = (self._structure, self.layout.size) not in self._memory.constants
+                if samples and len(samples) > 1 and is_new and not self._replays.is_in_step:
+                    self._look_for_constant(samples)
+                    return self._outcome(samples, backward=backward, weighs=weighs)
                 self._outcomes[key] = None
         return self._outcomes[key]
 
@@ -210,7 +267,7 @@ class SampleSearch:
         """Without `backward`, a loss that is not finite counts as a failure, although its gradient may be finite."""
         # A mean over fewer samples gives each a larger gradient, which could overflow where the step's does not.
         scale = len(samples) / self.layout.size if samples and weighs else 1.0
-        selection, probe = samples and Selection(self.layout, samples), _Probe(self._buffers)
+        selection, probe = samples and self._part(samples), _Probe(self._buffers)
         try:
             outcome = self._replays.run(
                 self._label, inputs=selection, backward=backward, loss_scale=scale, observer=probe

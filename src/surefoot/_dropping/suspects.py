@@ -1,7 +1,7 @@
 """The samples that are likely to be bad, from what can be read without running the step."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from surefoot._compat.dispatch import is_dense
-from surefoot._compat.saved_tensors import saved_near
+from surefoot._compat.saved_tensors import gradients_near, saved_near
 from surefoot._diagnosis.batch_dim import Layout
+from surefoot._failures import ignoring_failures
 from surefoot._records import Diagnosis
 from surefoot._tensors.scan import has_nan, is_finite
 from surefoot._tensors.trees import parse_batch
 
-_ACTIVATIONS_READ = 8
+_ACTIVATIONS_READ, _GRADIENTS_READ = 8, 3
 _MAX_KNOWN_ROWS = 100_000
 
 #: An entry's path, and whether it holds NaN. An infinity is more often there on purpose.
@@ -72,8 +73,12 @@ class Memory:
         self.rows: dict[Hashable, Diagnosis | None] = {}
         #: Whether every sample that was not finite in an entry has turned out to fail.
         self.inputs: dict[InputKey, bool] = {}
+        #: In how many passes the samples that were not finite near the loss all failed. Negative once one has not.
+        self.right_near_loss: float = 0
         #: The layout that a trace has chosen, by the paths and axes of a batch: whether it is the likeliest one.
         self.layouts: dict[Hashable, bool] = {}
+        #: The entries that are not to be divided, by the same and the batch size.
+        self.constants: dict[Hashable, frozenset[str]] = {}
 
     def note_rows(self, signatures: list[Hashable], diagnosis: Diagnosis | None) -> None:
         if len(self.rows) < _MAX_KNOWN_ROWS:
@@ -83,12 +88,21 @@ class Memory:
         return {i for i, signature in enumerate(samples.signatures) if signature in self.rows} if self.rows else set()
 
 
-def nonfinite_activations(loss: Tensor, size: int) -> set[int]:
-    """Return the samples that are not finite in the first activation before a loss that tells some from others."""
-    saved = (t for t in saved_near(loss) if is_dense(t) and t.dim() and t.is_floating_point() and t.numel())
-    for tensor in islice((tensor for tensor in saved if len(tensor) % size == 0), _ACTIVATIONS_READ):
-        if not is_finite(tensor) and len(found := _nonfinite_rows(tensor.detach(), size)) < size:
-            return found
+def nonfinite_near(loss: Tensor, size: int, *, with_gradients: bool) -> set[int]:
+    """Return the samples that are not finite in the last activation, or first gradient, that tells some from others."""
+
+    def has_samples(shape: Sequence[int]) -> bool:
+        return len(shape) > 0 and shape[0] % size == 0 and 0 not in shape
+
+    def tensors() -> Iterator[Tensor]:
+        saved = (t for t in saved_near(loss) if is_dense(t) and t.is_floating_point() and has_samples(t.shape))
+        yield from islice(saved, _ACTIVATIONS_READ)
+        yield from gradients_near(loss, has_samples, _GRADIENTS_READ) if with_gradients else ()
+
+    with ignoring_failures():
+        for tensor in tensors():
+            if not is_finite(tensor) and len(found := _nonfinite_rows(tensor.detach(), size)) < size:
+                return found
     return set()
 
 

@@ -24,7 +24,7 @@ class DroppedShare:
         self._shares.clear()
         return (
             f"That makes {recent:.0%} of the samples of {steps} steps (max_skip_share={limit}), which is too many to "
-            "drop. The weights may be failing."
+            "drop."
         )
 
 

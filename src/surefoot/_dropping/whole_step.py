@@ -50,13 +50,16 @@ class StepRepair:
         return self._ways
 
     def fails_without_loss_scale(self, *, update_lands: bool) -> bool:
-        """Return whether an overflow is more than a loss scale that is too high, from one replay."""
+        """Return whether an overflow is more than a loss scale that is too high."""
 
         def question(replays: Replays) -> bool:
-            bad = [index for index, each in enumerate(self._passes) if each.has_bad_gradients()]
-            if not (bad and replays.steps) or replays.obstacle(bad[0]):
-                return False
-            return not math.isfinite(replays.run(bad[0], backward=True).grad_norm)
+            bad = [index for index, each in enumerate(self._passes) if each.bad_value()]
+            bad = bad or [index for index, each in enumerate(self._passes) if each.has_bad_gradients()][:1]
+            return any(fails(replays, index) for index in bad if replays.steps and not replays.obstacle(index))
+
+        def fails(replays: Replays, index: int) -> bool:
+            is_rejected = self._passes[index].was_rejected()
+            return is_rejected or not math.isfinite(replays.run(index, backward=True).grad_norm)
 
         def steps() -> dict[int, RecordedStep]:
             drops = (each.drop for each in self._passes)
@@ -66,14 +69,14 @@ class StepRepair:
 
         return any(self._replayer.together(question, steps, update_lands=update_lands).values())
 
-    def search(self, spike: Finding | None) -> bool:
+    def search(self, spike: Finding | None, tries: int) -> bool:
         """Return whether there is more to leave out, and something to keep."""
 
         def question(replays: Replays) -> list[bool | None]:
             """For each pass, whether it has more to do without, or None if that is all of it."""
             if obstacle := next(filter(None, map(replays.obstacle, replays.steps)), not replays.steps):
                 raise ReplayRefused(obstacle)
-            self._drops = [self._search(replays, index, spike) for index in replays.steps]
+            self._drops = [self._search(replays, index, spike, tries) for index in replays.steps]
             pairs = zip(self._drops, self._passes, strict=True)
             return [_news(drop, micro_batch.drop) for drop, micro_batch in pairs]
 
@@ -90,7 +93,7 @@ class StepRepair:
         outcomes = {outcome for each in by_pass for outcome in each}
         return outcomes not in ({False}, {None})
 
-    def _search(self, replays: Replays, index: int, spike: Finding | None) -> Drop | None:
+    def _search(self, replays: Replays, index: int, spike: Finding | None, tries: int) -> Drop | None:
         components, micro_batch = self._components, self._passes[index]
         search, earlier = SampleSearch(replays, index, components.buffers, self._memory), micro_batch.drop
         if earlier and earlier.rest is None:
@@ -98,7 +101,10 @@ class StepRepair:
         if spike is None:
             if self._replayer.step_communicates:
                 return search.by_inputs()
-            return search.proven(earlier.samples if earlier else ())
+            # Nearly always the passes with a bad loss are the only bad ones, so the others wait for a second try.
+            if tries == 1 and not micro_batch.bad_value() and any(each.bad_value() for each in self._passes):
+                return earlier
+            return search.proven(earlier.samples if earlier else micro_batch.suspects)
         if components.ranks.rank not in spike.ranks or micro_batch is not self._step.micro_batches[spike.micro_batch]:
             return earlier
         outliers = spike.diagnosis.samples if spike.diagnosis else None

@@ -205,7 +205,7 @@ class ActionRunner:
             self._held_scheduler, number = True, self._state.counts["steps"]
             message = (
                 f"Before step {self._components.shown(number)}, {name} was held: its metric is not finite, since it "
-                "includes the loss of a skipped step. It would have lowered the learning rate again and again. Leave "
+                "includes the loss of a bad batch. It would have lowered the learning rate again and again. Leave "
                 "such losses out of the metric, which cannot pick the best checkpoint either. This is said only once."
             )
             ranks = [self._components.ranks.rank]

@@ -106,7 +106,7 @@ class StepController:
 
     def run_started(self, step: int, wrapped: nn.Module, *, first_number: int = 0, tokenizer: Any = None) -> None:
         """`step` steps are done, `wrapped` is the model inside DDP, and the framework counts from `first_number`."""
-        self.state.counts["steps"] = step
+        self.state.counts["steps"] = self.state.log.updates = step
         self.components.first_step_number = self.state.log.first_step_number = first_number
         self.actions.diagnoser.rows.tokenizer = tokenizer
         self.components.owns(wrapped)

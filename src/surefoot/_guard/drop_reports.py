@@ -19,7 +19,7 @@ from surefoot._state.components import TrainingComponents
 from surefoot._step import Drop, Finding, StepState
 
 #: A larger batch is traced on a few of its samples, unless its fault is of a new kind.
-_LARGEST_TRACED, _BAD_SAMPLES_TRACED = 32, 4
+_LARGEST_TRACED, _BAD_SAMPLES_TRACED = 4, 3
 #: The causes for which the weights are at fault, whichever samples they first fail on.
 _OF_THE_WEIGHTS = ("learning_rate", "growth", "weights_changed", "optimizer_state")
 _ELSEWHERE_TOO = "Some of these samples fail in another place."
@@ -131,7 +131,7 @@ class DropReports:
             if drop is None or drop.whole is None:  # a sharded model needs this rank's pass too
                 return {label: way for way in step.micro_batches[-1].replays()[:1] for label in ("whole", "part")}
             is_divided = drop.rest and drop.layout.size > _LARGEST_TRACED
-            traced[:] = sorted(drop.samples[:_BAD_SAMPLES_TRACED] + drop.kept[:2]) if is_divided else []
+            traced[:] = sorted(drop.samples[:_BAD_SAMPLES_TRACED] + drop.kept[:1]) if is_divided else []
             part = drop.whole.part(Selection(drop.layout, traced[:])) if traced else drop.whole
             return {"whole": drop.whole, "part": part}
 
@@ -185,13 +185,14 @@ class DropReports:
         for index, drop in drops.items():
             shape, size, drop.is_counted = step.micro_batches[index].input_shape, drop.layout.size, True
             if drop.rest:
-                report.samples += len(drop.samples)
+                report.samples += len(drop.samples) * (not self._repeats_last(step, index, drop))
                 report.shares += len(drop.samples) / size
             else:
                 report.left_out += 1
                 report.samples_left_out += size or (shape[0] if shape else 1)
                 report.shares += 1
-            report.axes &= {axis for axis, length in enumerate(shape) if length == size or not size}
+            if shape or not index:  # a second backward pass has no forward pass of its own
+                report.axes &= {axis for axis, length in enumerate(shape) if length == size or not size}
             value, harm = (drop.original and drop.original.bad_value()) or (None, drop.harm)
             diagnosis = replace(traced if traced and not found else Diagnosis(), harm=harm)
             if drop.samples:
@@ -201,6 +202,13 @@ class DropReports:
         if report.finding:
             report.finding = replace(report.finding, diagnosis=merge_rows(found[0], found[1:]))
         return report
+
+    def _repeats_last(self, step: StepState, index: int, drop: Drop) -> bool:
+        """Return whether the pass before had the same batch, for another loss, and has dropped the same samples."""
+        last = step.micro_batches[index - 1].drop if index else None
+        if not (last and last.whole and drop.whole and last.samples == drop.samples):
+            return False
+        return Samples(last.whole.inputs, last.layout).signatures == Samples(drop.whole.inputs, drop.layout).signatures
 
     def _with_rows(self, drop: Drop, diagnosis: Diagnosis, report: _Report) -> Diagnosis:
         if drop.whole is None:

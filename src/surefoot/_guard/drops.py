@@ -9,7 +9,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from weakref import ref
 
 from torch.optim import Optimizer
 
@@ -20,7 +19,7 @@ from surefoot._guard.drop_reports import DropReports
 from surefoot._guard.state import GuardState
 from surefoot._options import Options
 from surefoot._patching import ignore
-from surefoot._recording import recorder, tests_loss_before_update
+from surefoot._recording import recorder, updates_whatever_the_loss
 from surefoot._state.buffers import SavedBuffers
 from surefoot._state.components import TrainingComponents
 from surefoot._stats.pre_clip import PreClipMonitor
@@ -32,7 +31,8 @@ _STEPS_ON_ALERT = 1000
 _STEPS_WITH_TRIALS = 20
 #: Past the limit on skips in a row, one step in so many is searched.
 _STEPS_PER_SEARCH = 20
-_MAX_SPIKES_PER_STEP = 3
+#: How often a step may be run again, as for a bad loss, then bad gradients, then an outlier.
+_MAX_REDOS = 3
 #: A scaled gradient norm of this size is a sixtieth of the largest fp16 number.
 _FAR_FROM_OVERFLOW = 1024
 
@@ -109,13 +109,15 @@ class Drops:
             self._save_buffers(step)
         elif is_bad and not (self._actions.has_harmless_values or edits.is_unknown) and self._may_search():
             self._replayer.contained(self._estimate_loss, step, live, micro_batch)
+        is_bad |= type(micro_batch.gradients) is float and not math.isfinite(micro_batch.gradients)
         if edits.updates_to_watch or (is_bad and not (micro_batch.drop or edits.is_unknown)):
             self._replayer.contained(edits.watch)
+        edits.backward_ended()
 
     def _estimate_loss(self, step: StepState, live: LivePass, micro_batch: MicroBatch) -> None:
         """The loop may add up its loss before the update, at which the first bad samples are dropped."""
         self._pre_clip.catch_up()
-        if micro_batch.has_bad_gradients() and not tests_loss_before_update():
+        if micro_batch.has_bad_gradients() and updates_whatever_the_loss():
             self._repair_of(step, live, micro_batch).estimate_loss(
                 self._estimates, update_lands=not self._edits.can_be_repeated
             )
@@ -137,23 +139,29 @@ class Drops:
         """
         spike = finding if finding and finding.kind == "spike" else None
         is_of_state = bool(finding and finding.diagnosis and finding.diagnosis.phase in ("parameter", "optimizer"))
-        if is_of_state or step.redos > (_MAX_SPIKES_PER_STEP if spike else 0) or not self._may_search():
+        tries, step.redos = step.redos + 1, _MAX_REDOS  # a try that fails is the last
+        if is_of_state or tries > _MAX_REDOS or not self._may_search():
             return False
-        step.redos += 1
         repair = StepRepair(self._components, self._replayer, self._memory, step, self._backup.restore_buffers)
         if finding is None and not repair.fails_without_loss_scale(update_lands=self._may_be_routine(step)):
             return False
         if not spike:
             is_of_buffer = finding and finding.diagnosis and finding.diagnosis.phase
             self._alert(step, doubts=not (self._has_bad_value(step) or is_of_buffer))
-        if not (all(self._components.ranks.gather(self._can_redo(step, optimizer)).values()) and repair.search(spike)):
+        if not (
+            all(self._components.ranks.gather(self._can_redo(step, optimizer)).values()) and repair.search(spike, tries)
+        ):
             return False
         self._estimates.close()
         self.reports.spike = spike or self.reports.spike
         is_done = self._replayer.contained(repair.redo, optimizer, self._pre_clip, self._edits, self.after_passes)
         self._save_buffers(step)
+        self._edits.redone()
         step.clipped_gradients = None
-        return all(self._components.ranks.gather(is_done).values())
+        if not all(self._components.ranks.gather(is_done).values()):
+            return False
+        step.redos = tries
+        return True
 
     def _may_be_routine(self, step: StepState) -> bool:
         """Return whether nothing speaks against a loss scale that is simply too high, which is worth no replay."""
@@ -169,13 +177,10 @@ class Drops:
     def _can_redo(self, step: StepState, optimizer: Optimizer | None) -> bool:
         components, parallel = self._components, self._components.parallel
         has_updated = step.updated or any(each() is not optimizer for each in step.requested)
-        has_moved = has_updated or (
-            optimizer is not None and self._backup.covers(ref(optimizer)) and not step.requested
-        )
-        is_known = not (step.inherits_gradients or components.runs_in_graph) and self._edits.can_be_repeated
+        is_known = not (step.inherits_gradients or components.runs_in_graph) and self._edits.are_as_watched(optimizer)
         is_averaged = components.ranks.size == 1 or parallel.is_used
         is_whole = step.gradients is not None and len(step.micro_batches) < MAX_MICRO_BATCHES - 1
-        return is_known and is_averaged and is_whole and parallel.can_repeat_passes() and not has_moved
+        return is_known and is_averaged and is_whole and parallel.can_repeat_passes() and not has_updated
 
     def _alert(self, step: StepState, *, doubts: bool) -> None:
         self._heeds_until = step.number + _STEPS_ON_ALERT

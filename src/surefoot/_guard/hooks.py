@@ -51,7 +51,7 @@ class Hooks:
         self._updates: Counter[ref[Optimizer]] = Counter()
         #: For each scheduler, the update that it last followed, and whether it had followed the one before.
         self._followed: dict[int, tuple[int, bool]] = {}
-        #: For each scheduler that is given a metric, how many steps had been skipped when it last was.
+        #: For each scheduler that is given a metric, how much had been skipped or dropped when it last was.
         self._skips_seen: dict[int, int] = {}
         #: The updates that are running.
         self._running: dict[ref[Optimizer], Update] = {}
@@ -250,10 +250,11 @@ class Hooks:
                 if _needs_wrapping(outer):  # Accelerate puts back the `step` that it first saw
                     stack.callback(self._wrap_step(optimizer))
                 result = step()
-                if self._updates[ref(outer)] == updates and controller.options.drop_samples and not controller.closed:
+                while self._updates[ref(outer)] == updates and controller.phases.drops and not controller.closed:
                     with grad_scaler.before_step(scaler, optimizer, was_unscaled=was_unscaled):
-                        if controller.phases.redo_overflow(outer):
-                            result = step()
+                        if not controller.phases.redo_overflow(outer):
+                            break
+                        result = step()
         if self._updates[ref(outer)] == updates and not controller.closed:
             self._begin(outer, overflow=True)
             self._end(outer)
@@ -265,7 +266,7 @@ class Hooks:
             return True
         if not isinstance(scheduler, ReduceLROnPlateau) or metric is None:
             return False
-        skips = self.controller.state.log.counts["skips"] + self.controller.state.log.counts["rollbacks"]
+        skips = sum(map(self.controller.state.log.counts.__getitem__, ("skips", "rollbacks", "dropped_samples")))
         if math.isfinite(metric):
             self._skips_seen[id(scheduler)] = skips
         elif skips > self._skips_seen.get(id(scheduler), 0):  # a running mean keeps its NaN

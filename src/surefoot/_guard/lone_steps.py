@@ -53,22 +53,26 @@ class LoneSteps:
 
     def report(self, step: StepState, fault: Finding | None) -> None:
         """Record a step that this rank has checked by itself, and has undone if it was a fault."""
+        dropped = sum(len(each.drop.samples) for each in step.micro_batches if each.drop)
         if fault is None:
-            return self._count_update()
+            self._count_update()
+            if not any(each.drop for each in step.micro_batches):
+                return
         rank, stops = self._components.ranks.rank, self._options.on_fault == "stop"
+        outcome = f"not applied: {fault.harm}" if fault else "applied without its bad samples"
         incident = Incident(
             step=step.number,
             kind="fault",
-            action="stop" if stops else "skip",
-            message=f"A step that rank {rank} took alone, before step {self._components.shown(step.number)}, was not "
-            f"applied: {fault.harm}.",
+            action="stop" if stops else "skip" if fault else "drop",
+            message=f"A step that rank {rank} took alone, before step {self._components.shown(step.number)}, was "
+            f"{outcome}.",
             ranks=[rank],
-            diagnosis=fault.diagnosis,
+            diagnosis=fault and fault.diagnosis,
+            dropped=0 if fault else dropped,
         )
         self._state.log.record(incident)
         if stops:
             self._state.stop = TrainingDiverged(str(incident), incident)
-        return None
 
     def _count_update(self) -> None:
         self._state.log.note_update(landed=True)

@@ -344,6 +344,9 @@ class Phases:
             slots = self.components.ranks.mean(self._measure(optimizer, overflow))
             step.stats = self._finite.judge(step, optimizer, slots, final=False)
             found = self.checks.run(When.NOT_FINITE, step, self.checks.history_of(optimizer))
+            passes = [each for each in step.micro_batches if each.gradients is not None]
+            if passes and all(each.drop and each.drop.rest is None for each in passes):
+                found.append(Finding(kind="fault", harm="none of its micro-batches is finite"))
             if fault := next((finding for finding in found if finding.kind == "fault"), None):
                 self.backup.restore_model()
                 self.backup.withhold_gradients()

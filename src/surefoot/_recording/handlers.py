@@ -1,4 +1,4 @@
-"""Whether the user's own code expects an error that is raised now, or a NaN. Only its source shows that."""
+"""Whether the user's own code expects an error that is raised now. Only its source shows that."""
 
 import ast
 import linecache
@@ -11,7 +11,6 @@ from surefoot._recording.frames import is_users
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_NAN_TESTS = {"isnan", "isinf", "isfinite"}
 _CATCH_ALL = {"Exception", "BaseException", "RuntimeError"}
 
 
@@ -30,25 +29,6 @@ def is_handled(error: Exception) -> bool:
                 names -= _CATCH_ALL
             elif is_users(filename) and not names.isdisjoint(_caught_by(node)):
                 return True
-    return False
-
-
-def tests_loss_before_update() -> bool:
-    """Return whether the user's code, between the call that is running and its optimizer's step, tests its loss."""
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if not is_users(frame.f_code.co_filename):
-            continue
-        last = max(end or 0 for _, _, end in frame.f_code.co_lines())
-        nodes = ast.walk(parsed("".join(linecache.getlines(frame.f_code.co_filename))))
-        later = [node for node in nodes if isinstance(node, (ast.stmt, ast.Call)) and line < node.lineno <= last]
-        steps = [node.lineno for node in later if isinstance(node, ast.Call) and "step" in _names(node.func)]
-        for node in later:
-            test = node.test if isinstance(node, ast.If) else node.value if isinstance(node, ast.Assign) else None
-            names = _names(test) if test and node.lineno <= min(steps, default=last) else set()
-            if names & _NAN_TESTS or (isinstance(node, ast.If) and any(name.endswith("loss") for name in names)):
-                return True
-        if steps:
-            break
     return False
 
 
@@ -78,15 +58,15 @@ def _holds(body: Any, line: int) -> bool:
 def _caught_by(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Try):
         kinds = [handler.type or ast.Name("BaseException") for handler in node.handlers if not _leaves(handler)]
-        return set().union(*map(_names, kinds))
+        return set().union(*map(names_in, kinds))
     items = node.items if isinstance(node, ast.With) else []
-    return set().union(*(names for names in map(_names, items) if "suppress" in names))
+    return set().union(*(names for names in map(names_in, items) if "suppress" in names))
 
 
 def _leaves(handler: ast.ExceptHandler) -> bool:
-    return any(isinstance(node, ast.Raise) for node in ast.walk(handler)) or "exit" in _names(handler)
+    return any(isinstance(node, ast.Raise) for node in ast.walk(handler)) or "exit" in names_in(handler)
 
 
-def _names(tree: ast.AST) -> set[str]:
+def names_in(tree: ast.AST) -> set[str]:
     named = (node for node in ast.walk(tree) if isinstance(node, (ast.Name, ast.Attribute)))
     return {node.id if isinstance(node, ast.Name) else node.attr for node in named}

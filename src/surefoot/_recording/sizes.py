@@ -54,6 +54,8 @@ class Resize:
         return (args[0], self._scaled(args[1])) if follows else args
 
     def _count(self, arg: Any, *, is_index: bool) -> Any:
+        if is_index and type(arg) is tuple:  # as in `x[range(len(y)), y]`
+            return tuple(range(self.new) if type(each) is range and each == range(self.old) else each for each in arg)
         if isinstance(arg, slice):
             return slice(self._count(arg.start, is_index=False), self._count(arg.stop, is_index=False), arg.step)
         return self._scaled(arg) if type(arg) is int and not is_index and arg in (self.old, 2 * self.old) else arg

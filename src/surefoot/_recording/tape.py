@@ -101,6 +101,10 @@ class Tape:
                 self.unneeded_sites.add(site)
         self._forget(since_pass=self._pass - _PASSES_REMEMBERED, keeps_inputs=self.batch is not None)
 
+    def tensors(self) -> list[Any]:
+        """Return those that the loop has handled and still has."""
+        return [array for reference, _, _ in list(self._entries.values()) if (array := reference()) is not None]
+
     def forget(self, tensors: list[Tensor]) -> None:
         """Have these tensors count as coming from outside."""
         for tensor in tensors:

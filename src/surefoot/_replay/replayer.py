@@ -11,11 +11,13 @@ from surefoot._distributed.parallel import ParallelModel
 from surefoot._failures import failures
 from surefoot._patching import own_calls
 from surefoot._replay.lockstep import Lockstep
+from surefoot._replay.objects import objects_kept
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._replay.replays import Replays, Settings
 from surefoot._replay.sandbox import attributes_kept, eager_stance, gradients_enabled
 from surefoot._replay.side_effects import possible_side_effect
 from surefoot._replay.trials import OutOfStep, ReplayRefused
+from surefoot._state.modules import parameters_in
 from surefoot._tensors.losses import checked_loss
 from surefoot._tensors.trees import copy_batch
 
@@ -90,12 +92,14 @@ class Replayer:
         Its buffers and its draws stay. What it does to Python objects is undone when `until_backward` is closed, since
         the first pass has done that already.
         """
-        if not self._run.parallel.sharded:  # such a model keeps track of its passes in its attributes
+        # A sharded model keeps track of its passes in its attributes.
+        parameters = [] if self._run.parallel.sharded else parameters_in(self._run.model)
+        if not self._run.parallel.sharded:
             until_backward.enter_context(attributes_kept(self._run.model, step))
         until_backward.enter_context(eager_stance)
         self.is_redoing = True
         try:
-            with gradients_enabled(), own_calls.with_screens():
+            with gradients_enabled(), own_calls.with_screens(), objects_kept(parameters):
                 return checked_loss(step.loss_fn(self._run.given_model, copy_batch(step.inputs)))
         finally:
             self.is_redoing = False

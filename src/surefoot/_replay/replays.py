@@ -77,7 +77,9 @@ class Replays:
         self.can_vary_inputs = not (self._run.parallel.sharded and self._run.parallel.sharding.is_flat)
         #: Returns a clause on why a step may not be replayed, or None.
         self.obstacle = cache(obstacle)
-        self.count = 0
+        #: Whether an engine has hooks in the graph, which no other backward pass may set off.
+        self.is_sharded = self._run.parallel.sharded or self._run.parallel.sharding.hides_gradients
+        self.count, self.is_in_step = 0, lockstep is not None
         #: Why a replay was last refused.
         self.refusal: str | None = None
         self.met_a_collective = False

@@ -1,6 +1,7 @@
 """The Trainer counts a step's labels before its first pass, so the count includes those of dropped samples."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -75,8 +76,9 @@ class TokenCount:
 
 
 def _labels(micro_batch: MicroBatch, first: int, *, kept: bool) -> int:
-    inputs = micro_batch.batch.recover() if micro_batch.batch else {}
-    if not isinstance(labels := getattr(inputs, "get", {}.get)("labels"), torch.Tensor) or labels.dim() < 2:
+    inputs = micro_batch.batch and micro_batch.batch.recover()
+    labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
+    if not isinstance(labels, torch.Tensor) or labels.dim() < 2:
         return 0
     if kept and (drop := micro_batch.drop):
         labels = labels[drop.kept if drop.rest and drop.layout.size == len(labels) else []]

@@ -54,6 +54,7 @@ class GuardedFit(GuardedRun):
         self._wrapped.callback(around_schedulers(trainer, lambda: self._controller.skipped, self.end_batch))
         #: What the module would have logged for the samples that were kept.
         self._kept_values: dict[str, Tensor] = {}
+        self._logged_in_step, self._outputs = LoggedValues(trainer), dict[str, Any]()
         if self._controller.options.drop_samples:
             self._wrapped.callback(around_training_step(trainer, self._show_kept_loss))
         self._wrapped_saving.callback(self._keeper.close)
@@ -67,6 +68,8 @@ class GuardedFit(GuardedRun):
     def begin_batch(self, batch: Any, batch_idx: int) -> None:
         # A manual step also runs the optimizers, so it is best replayed from its recording.
         is_recorded = not self._module.automatic_optimization and self._controller.components.keeps_recordings
+        if self._controller.options.drop_samples:
+            self._logged_in_step.save()
         divisors = (self._trainer.accumulate_grad_batches,) * self._module.automatic_optimization
         if zero := self._controller.components.zero:
             divisors += (zero.engine.gradient_accumulation_steps(),) * bool(divisors)
@@ -115,12 +118,18 @@ class GuardedFit(GuardedRun):
 
     def _show_kept_loss(self, outputs: dict[str, Any]) -> None:
         """Lightning has copied the loss, and the module has logged it, before any sample was dropped."""
-        passes = self._controller.step.micro_batches
+        self._outputs, passes = outputs, self._controller.step.micro_batches
         if any(each.drop for each in passes):
             if isinstance(outputs.get("loss"), Tensor) and passes[-1].backward:
                 outputs["loss"] = passes[-1].backward.loss.clone()
-            self._logged.replace_nonfinite(self._kept_values)
+            for logged in self._logged_in_step, self._logged:
+                logged.replace_nonfinite(self._kept_values)
             self._kept_values = {}
+
+    def end_batch(self) -> None:
+        super().end_batch()
+        if self._kept_values:  # the check between two micro-batches has dropped some
+            self._show_kept_loss(self._outputs)
 
     def _validation_value(self, name: str | None, indices: tuple[int, ...], _: object, batch: Any) -> Tensor:
         with muted(self._trainer) as logged, torch.no_grad(), self._trainer.precision_plugin.val_step_context():
