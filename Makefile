@@ -11,9 +11,9 @@ OLDEST := $(if $(filter file,$(origin VENV)),.venv-oldest,$(VENV))
 TEST_TOOLS := hypothesis pytest pytest-timeout pytest-xdist pytorch-ignite torchbearer
 # What runs on the stand-in CUDA device, beside the tests that are marked `gpu`.
 DEVICE_TESTS := tests/tensors tests/diagnosis/test_cases.py tests/integrations/test_contract.py \
-	$(patsubst %,tests/guard/test_%.py,one_line skipping watch step rollback hidden_damage fault_injection compiled example)
+	$(patsubst %,tests/guard/test_%.py,one_line skipping dropping watch step rollback hidden_damage fault_injection compiled example)
 # What is most likely to break with another version of torch or of a framework.
-CORE_TESTS := $(patsubst %,tests/guard/test_%.py,one_line skipping any_optimizer compiled spikes example) \
+CORE_TESTS := $(patsubst %,tests/guard/test_%.py,one_line skipping dropping any_optimizer compiled spikes example) \
 	tests/integrations/test_contract.py tests/compat/test_probes.py tests/diagnosis/test_trace.py \
 	tests/gradients/test_planted_bugs.py tests/distributed tests/cli/test_demo.py \
 	tests/diagnosis/test_kernel_checks.py tests/gpu -k "not 4-ranks"

@@ -166,7 +166,7 @@ class Drops:
     def _may_be_routine(self, step: StepState) -> bool:
         """Return whether nothing speaks against a loss scale that is simply too high, which is worth no replay."""
         history, scaler = self._state.log.history, self._components.scaler
-        usual = history[-1].grad_norm if history else None
+        usual = history[-1].grad_norm if history else 1.0
         if self.is_on_alert(step) or (usual and scaler and usual * scaler.get_scale() < _FAR_FROM_OVERFLOW):
             return False
         return not self._has_bad_value(step)

@@ -67,7 +67,7 @@ class LoneSteps:
             message=f"A step that rank {rank} took alone, before step {self._components.shown(step.number)}, was "
             f"{outcome}.",
             ranks=[rank],
-            diagnosis=fault and fault.diagnosis,
+            diagnosis=fault.diagnosis if fault else None,
             dropped=0 if fault else dropped,
         )
         self._state.log.record(incident)
