@@ -409,7 +409,7 @@ def auto_finds_the_engine(run):
     rows = torch.randn(32, 5, generator=torch.Generator().manual_seed(0))
     expected, _ = train_a_script(run, torch.cat([rows[:16], rows[24:]]), lambda *_: None)
     rows[19, 0] = math.nan
-    with surefoot.auto(directory=None) as session:
+    with surefoot.auto(directory=None, drop_samples=False) as session:
         weights, _ = train_a_script(run, rows, lambda *_: None)
         assert "Bad dataset rows: row 19, once." in str(session)
     assert weights == expected

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 from torch.amp import GradScaler
@@ -201,4 +202,5 @@ def _news(drop: Drop | None, earlier: Drop | None) -> bool | None:
 
 def _clip(micro_batch: MicroBatch) -> None:
     for parameters, max_norm, norm, foreach in micro_batch.clippings:
-        norm.data.copy_(nn.utils.clip_grad_norm_(parameters, max_norm, foreach=foreach))
+        new: Any = nn.utils.clip_grad_norm_(parameters, max_norm, foreach=foreach)
+        norm.data.copy_(new if type(new) is type(norm) else new.full_tensor())  # Accelerate gathers a sharded norm

@@ -297,6 +297,7 @@ class ActionRunner:
             onset=plan.onset if plan else finding.onset,
             restored_step=restored,
             dropped=finding.dropped,
+            history=(step.metrics,) if finding.dropped and step.metrics else (),
         )
         is_saved = state.log.wants_capture(incident)
         if finding.harmful and (is_saved or not finding.dropped):

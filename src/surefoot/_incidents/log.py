@@ -107,7 +107,7 @@ class IncidentLog:
 
         Unless it `is_news`, a repeat of an earlier incident is logged briefly or not at all.
         """
-        incident.history = tuple(self.history)
+        incident.history = (*self.history, *incident.history)
         self.count(incident.kind, incident.action)
         self.counts["dropped_samples"] += incident.dropped
         if rows := rows_of(incident):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -54,7 +55,7 @@ class GuardedFit(GuardedRun):
         self._wrapped.callback(around_schedulers(trainer, lambda: self._controller.skipped, self.end_batch))
         #: What the module would have logged for the samples that were kept.
         self._kept_values: dict[str, Tensor] = {}
-        self._logged_in_step, self._outputs = LoggedValues(trainer), dict[str, Any]()
+        self._logged_in_step, self._outputs = copy(self._logged), dict[str, Any]()
         if self._controller.options.drop_samples:
             self._wrapped.callback(around_training_step(trainer, self._show_kept_loss))
         self._wrapped_saving.callback(self._keeper.close)
