@@ -183,17 +183,20 @@ class PassRepair:
     def _repair_together(self) -> None:
         """Each forward pass of a sharded model needs all ranks, so all run theirs again."""
         way, own = self._replayer.contained(way_to_redo, self._micro_batch, self._recording), list[Drop | None]()
+        asked: list[Replays] = []
 
         def question(replays: Replays) -> bool:
+            asked.append(replays)
             own[:] = self._search(SampleSearch.proven, replays)
             return own[0] is not None
 
         with buffers_kept(self._components):
             self._rewind()
             answers = self._replayer.together(question, lambda: {0: way} if way else {}, update_lands=False)
-        if way is None or None in answers.values() or not any(answers.values()):
+        if way is None or not any(replays.count for replays in asked):
             return
-        self._drop = own[0]
+        # A replay has gathered the parameters anew, which the graph of the run's own pass may not survive.
+        self._drop = None if None in answers.values() else own[0]
         self._rewind()
         self._free_graph()
         step = self._drop.rest if self._drop and self._drop.rest else way
