@@ -281,6 +281,11 @@ class StepState:
         """The one that was last asked to step."""
         return self.requested[-1]() if self.requested else None
 
+    @property
+    def passes(self) -> list[MicroBatch]:
+        """The micro-batches whose gradients count towards the current update."""
+        return [each for each in self.micro_batches if each.gradients is not None]
+
     def before_drops(self) -> "StepState":
         """Return the step as it first ran."""
         return replace(self, micro_batches=[(each.drop and each.drop.original) or each for each in self.micro_batches])

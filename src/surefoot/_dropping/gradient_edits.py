@@ -43,9 +43,8 @@ class GradientEdits:
         self._after_backward, self._is_redone = (list(map(id, gradients)), tensor_versions(gradients)), False
 
     def redone(self) -> None:
-        self.updates_to_watch += (
-            self.is_watching and self._usual_writes is None
-        )  # this step no longer shows what is usual
+        if self.is_watching and self._usual_writes is None:  # this step no longer shows what is usual
+            self.updates_to_watch += 1
         self._is_redone = True
 
     def are_as_watched(self, optimizer: object) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from surefoot._compat.backward import copy_gradient_hooks
 from surefoot._compat.graph import leaves_of
 from surefoot._compat.saved_tensors import release
-from surefoot._diagnosis.batch_dim import NO_SAMPLES
 from surefoot._dropping.redo import Forward, Redo, buffers_kept, fill_retained_gradients, gradients_zeroed, way_to_redo
 from surefoot._dropping.search import SampleSearch
 from surefoot._dropping.suspects import Memory
@@ -241,4 +240,4 @@ class PassRepair:
 
 
 def _unexamined(whole: RecordedStep | None) -> Drop:
-    return Drop(harm="a buffer is not finite", whole=whole, layout=NO_SAMPLES)
+    return Drop(harm="a buffer is not finite", whole=whole)

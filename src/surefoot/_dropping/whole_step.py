@@ -38,7 +38,7 @@ class StepRepair:
     ) -> None:
         self._components, self._replayer, self._memory = components, replayer, memory
         self._step, self._rewind = step, rewind
-        self._passes = [micro_batch for micro_batch in step.micro_batches if micro_batch.gradients is not None]
+        self._passes = step.passes
         self._ways: dict[int, RecordedStep] = {}
         self._drops: list[Drop | None] = []
 

@@ -11,7 +11,16 @@ from surefoot._detect import Detector
 from surefoot._errors import TrainingDiverged
 from surefoot._guard.diagnoser import Diagnoser, micro_batch_of
 from surefoot._guard.lost_run import PATIENCE_MINUTES, LostRun
-from surefoot._guard.policy import MAX_WAITING_STEPS, Decision, Facts, SkipCounter, decide, with_plan, would_wait
+from surefoot._guard.policy import (
+    MAX_WAITING_STEPS,
+    WAITING_STEPS_PER_REPLAY,
+    Decision,
+    Facts,
+    SkipCounter,
+    decide,
+    with_plan,
+    would_wait,
+)
 from surefoot._guard.state import GuardState
 from surefoot._incidents import Incident, StepCapture
 from surefoot._options import Options
@@ -21,7 +30,6 @@ from surefoot._replay import RecordedStep
 from surefoot._state.components import TrainingComponents
 from surefoot._step import Finding, MicroBatch, Phase, StepState
 
-_WAITING_STEPS_PER_REPLAY = 20
 _PART_OF_THE_DATA = (
     "Such spikes keep coming from different rows, so they are part of the data, as a rare class is. This one and "
     "later ones are applied."
@@ -115,7 +123,7 @@ class ActionRunner:
                 return finding, Decision("stop", reason) if self.lost_run.is_overdue() else Decision("skip", lost=True)
             # While bad data is waited out the weights do not change, so few of those steps are worth a replay.
             is_waiting = self._is_waiting and state.skips.in_a_row and not (finding.damaged or finding.applied)
-            is_routine = bool(is_waiting and skips.in_a_row % _WAITING_STEPS_PER_REPLAY)
+            is_routine = bool(is_waiting and skips.in_a_row % WAITING_STEPS_PER_REPLAY)
             if not (is_routine and skips.in_a_row <= MAX_WAITING_STEPS):
                 finding = self.diagnoser.explain_fault(step, finding, in_a_row=skips.in_a_row)
                 finding = self._checks.investigate(step, finding, history, update_lands=False)

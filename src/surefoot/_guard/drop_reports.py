@@ -180,7 +180,7 @@ class DropReports:
             self._memory.inputs.setdefault(keys[0], True)
 
     def _report(self, step: StepState, drops: dict[int, Drop], traced: Diagnosis | None) -> _Report:
-        report = _Report(passes=sum(each.gradients is not None for each in step.micro_batches))
+        report = _Report(passes=len(step.passes))
         found: list[Diagnosis] = []
         for index, drop in drops.items():
             shape, size, drop.is_counted = step.micro_batches[index].input_shape, drop.layout.size, True

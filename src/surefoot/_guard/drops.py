@@ -16,6 +16,7 @@ from surefoot._dropping import GradientEdits, LivePass, Memory, PassRepair, Step
 from surefoot._guard.actions import ActionRunner
 from surefoot._guard.backup import StepBackup
 from surefoot._guard.drop_reports import DropReports
+from surefoot._guard.policy import WAITING_STEPS_PER_REPLAY
 from surefoot._guard.state import GuardState
 from surefoot._options import Options
 from surefoot._patching import ignore
@@ -29,8 +30,6 @@ from surefoot._step import ACCUMULATING, MAX_MICRO_BATCHES, REJECTED, BackwardCa
 _STEPS_ON_ALERT = 1000
 #: With several ranks, to doubt a gradient costs a replay of each pass.
 _STEPS_WITH_TRIALS = 20
-#: Past the limit on skips in a row, one step in so many is searched.
-_STEPS_PER_SEARCH = 20
 #: How often a step may be run again, as for a bad loss, then bad gradients, then an outlier.
 _MAX_REDOS = 3
 #: A scaled gradient norm of this size is a sixtieth of the largest fp16 number.
@@ -70,7 +69,7 @@ class Drops:
 
     def _may_search(self) -> bool:
         in_a_row = self._state.skips.in_a_row
-        is_due = in_a_row <= self._options.max_consecutive_skips or in_a_row % _STEPS_PER_SEARCH == 0
+        is_due = in_a_row <= self._options.max_consecutive_skips or in_a_row % WAITING_STEPS_PER_REPLAY == 0
         # Opacus adds up the gradient of each sample by itself.
         return is_due and not self._state.log.is_lost and not hasattr(self._components.leaves()[0], "grad_sample")
 

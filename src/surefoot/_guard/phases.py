@@ -284,7 +284,7 @@ class Phases:
         if stats.suspicious or stats.has_bad_value or stats.overflow:
             finding = next(iter(self.checks.run(When.NOT_FINITE, step, history)), None)
             is_fault = finding is not None and finding.kind == "fault" and not self._is_routine_overflow(finding, stats)
-            may_redo = drops and (is_fault or stats.overflow) and not ends and step.phase is ACCUMULATING
+            may_redo = (is_fault or stats.overflow) and not ends and step.phase is ACCUMULATING
             if drops and may_redo and drops.redo(step, optimizer, finding if is_fault else None):
                 return self._check(optimizer, history, overflow=overflow)
             if (stats.suspicious or stats.has_bad_value) and not is_fault:
@@ -344,8 +344,7 @@ class Phases:
             slots = self.components.ranks.mean(self._measure(optimizer, overflow))
             step.stats = self._finite.judge(step, optimizer, slots, final=False)
             found = self.checks.run(When.NOT_FINITE, step, self.checks.history_of(optimizer))
-            passes = [each for each in step.micro_batches if each.gradients is not None]
-            if passes and all(each.drop and each.drop.rest is None for each in passes):
+            if step.passes and all(each.drop and each.drop.rest is None for each in step.passes):
                 found.append(Finding(kind="fault", harm="none of its micro-batches is finite"))
             if fault := next((finding for finding in found if finding.kind == "fault"), None):
                 self.backup.restore_model()

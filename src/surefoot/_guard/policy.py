@@ -10,6 +10,8 @@ from surefoot._step import Finding
 
 #: The longest stretch of bad data that is waited out.
 MAX_WAITING_STEPS = 2000
+#: Meanwhile one step in so many is replayed.
+WAITING_STEPS_PER_REPLAY = 20
 
 
 class Decision(NamedTuple):

@@ -34,7 +34,7 @@ class TokenCount:
         is_shared = components.ranks.size == 1 or getattr(self._trainer.args, "average_tokens_across_devices", False)
         if self.total is None or components.zero or self._is_used is False or not is_shared:
             return 0.0
-        passes = [each for each in step.micro_batches if each.gradients is not None]
+        passes = step.passes
         if components.ranks.size == 1 and not any(each.drop for each in passes):
             return 0.0
         # A causal model has no target at the first position, which some versions of the Trainer leave out.
