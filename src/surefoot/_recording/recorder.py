@@ -66,11 +66,12 @@ class Recorder:
             self._listeners[:] = [other for other in list(self._listeners) if other is not reference]
             if self._listeners:
                 return
-            for thread in list(self._threads):
+            own, threads = self.paused(), list(self._threads)
+            for thread in threads:
                 thread.deactivate()
-            module_call.is_shared = any(thread.is_mode_on for thread in self._threads if thread is not self.paused())
-            self.paused().update_mode()
-            if self._remove_patches and not any(thread.is_mode_on for thread in self._threads):
+            module_call.is_shared = any(thread.is_mode_on for thread in threads if thread is not own)
+            own.update_mode()
+            if self._remove_patches and not any(thread.is_mode_on for thread in threads):
                 remove, self._remove_patches = self._remove_patches, None
                 remove()
 
