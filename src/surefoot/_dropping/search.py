@@ -139,18 +139,22 @@ class SampleSearch:
     def _structure(self) -> Hashable:
         return tuple((path, getattr(leaf, "ndim", None)) for path, leaf in self._batch.leaves())
 
+    @property
+    def _kind(self) -> Hashable:
+        return self._structure, self.layout.size
+
     def _part(self, samples: list[int]) -> Selection:
-        return _Part(self.layout, samples, self._memory.constants.get((self._structure, self.layout.size), frozenset()))
+        return _Part(self.layout, samples, self._memory.constants.get(self._kind, frozenset()))
 
     def _try_a_part(self, samples: list[int]) -> None:
         """Once for each kind of batch, a replay shows whether it has a constant, and whether the step communicates."""
-        if (key := (self._structure, self.layout.size)) not in self._memory.constants:
+        if self._kind not in self._memory.constants:
             self._outcome(samples, backward=False)
-            self._memory.constants.setdefault(key, frozenset())
+            self._memory.constants.setdefault(self._kind, frozenset())
 
     def _look_for_constant(self, samples: list[int]) -> None:
         """Once for each kind of batch, see whether the step runs on a part if one entry is left whole."""
-        constants, key = self._memory.constants, (self._structure, self.layout.size)
+        constants, key = self._memory.constants, self._kind
         paths = sorted(self._samples.stacked, key=lambda path: self._samples.stacked[path].numel())[:-1]
         for path in (
             path for path in paths if self._samples.stacked[path].is_floating_point() or self._is_square(path)
@@ -253,10 +257,12 @@ class SampleSearch:
         if (key := (tuple(samples or ()), backward)) not in self._outcomes:
             try:
                 self._outcomes[key] = self._fails(samples, backward=backward, weighs=weighs)
+                if samples and len(samples) > 1:
+                    self._memory.constants.setdefault(self._kind, frozenset())
             except (ReplayRefused, OutOfMemoryError):
                 raise
             except failures():
-                is_new = (self._structure, self.layout.size) not in self._memory.constants
+                is_new = self._kind not in self._memory.constants
                 if samples and len(samples) > 1 and is_new and not self._replays.is_in_step:
                     self._look_for_constant(samples)
                     return self._outcome(samples, backward=backward, weighs=weighs)
