@@ -396,3 +396,70 @@ def test_stop_cannot_drop():
     run = Loop()
     with pytest.raises(ValueError, match="drop_samples=True"):
         Guard(run.model, run.optimizer, drop_samples=True)
+
+
+class CarriesState(Loop):
+    """Each place in the batch is one sequence, which goes on in the next batch."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.GRU(1, 4, batch_first=True)
+
+        def forward(self, x, hidden):
+            return self.rnn(x[..., None], hidden)[1]
+
+    build, hidden = Net, None
+
+    def loss(self, x, y):
+        hidden = self.model(x, self.hidden)
+        self.hidden = hidden.detach()
+        return F.cross_entropy(hidden[0], y)
+
+
+class DetachesLater(CarriesState):
+    def loss(self, x, y):
+        self.hidden = self.model(x, None if self.hidden is None else self.hidden.data)
+        return F.cross_entropy(self.hidden[0], y)
+
+
+class ResetsItsState(CarriesState):
+    def before_update(self):
+        self.hidden = self.hidden.detach().nan_to_num(0, 0, 0)
+
+
+def causes(run):
+    return [incident.root_cause.kind for incident in run.guard.incidents if incident.root_cause]
+
+
+@pytest.mark.parametrize("row", [3, 115])
+@pytest.mark.parametrize("loop", [CarriesState, DetachesLater])
+def test_a_carried_state_is_named_and_no_row_is_blamed_for_it(loop, row):
+    run = loop([row]).train(1, drop_samples=True)
+    assert causes(run) == ["bad_data", "carried_state"]
+    assert run.actions() == ["drop"] * (12 - row // SIZE)
+    assert run.guard.bad_samples == {row: 1}
+
+
+def test_the_advice_for_a_carried_state_works():
+    assert ResetsItsState([115]).train(1, drop_samples=True).actions() == ["drop"]
+
+
+def test_a_carried_state_is_not_waited_out():
+    with surefoot.auto(directory=None, drop_samples=False) as session:
+        CarriesState([115]).train(3)
+    assert "the run is lost" in str(session)
+
+
+def test_data_that_a_frozen_model_has_prepared_a_step_ahead_is_no_carried_state():
+    class Prefetches(Loop):
+        encoder, ahead = nn.Linear(5, 5).requires_grad_(False), None
+
+        def loss(self, x, y):
+            features = self.encoder.to(DEVICE)(x)
+            (x, y), self.ahead = self.ahead or (features, y), (features, y)
+            return super().loss(x, y)
+
+    run = Prefetches([20, 115]).train(1, drop_samples=True)
+    assert run.actions() == ["drop"] * 2
+    assert "carried_state" not in causes(run)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from surefoot._diagnosis.diagnose import diagnose_recorded
 from surefoot._recording import recorder
 from tests.cases.loading import Case
 from tests.recording.loops import diagnose, listening, record
@@ -90,8 +91,9 @@ def test_state_that_an_earlier_step_spoiled_is_not_blamed_on_this_batch():
         hidden = model(x).detach()
         recorder.restart()
         recording = recorder.capture(model(torch.randn(8, 3), hidden).sum())
-    found = diagnose(model, recording)
-    assert (found.phase, found.samples) == ("parameter", None)
+    found = diagnose_recorded(model, recording)
+    assert (found.path, found.samples) == ("hx", [2])
+    assert found.hint.startswith("hx, which is carried over from an earlier step")
 
 
 class Scaled(nn.Module):

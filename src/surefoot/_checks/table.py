@@ -21,6 +21,7 @@ _stale = partial(Cause, kind="stale_gradients", lies_in=WEIGHTS | NEITHER, rollb
 _unsafe_op = partial(Cause, kind="unsafe_op", rollback=Rollback.NEVER)
 
 CAUSES = (
+    Cause(state.carried_state, kind="carried_state", rank=170, rollback=Rollback.NEVER),
     _bad_data(data.nonfinite_input, rank=160),
     _nondeterministic(computation.replays_differ, rank=150),
     _bad_data(data.no_labels, rank=140),

@@ -47,6 +47,12 @@ def write_hint(origin: Origin, *, only_in_gradient: bool) -> tuple[Hint, Cause |
     return Hint(seen, explanation, fix, _mechanism(record)), cause
 
 
+def carried_state_hint(origin: Origin, record: OpRecord) -> Hint:
+    """Return the hint for an input that the model has computed in an earlier step."""
+    seen = f"{origin.name}, which is carried over from an earlier step, has {_status(record)}."
+    return Hint(seen, mechanism="carried_state")
+
+
 def _mechanism(record: OpRecord) -> Mechanism | None:
     if has_no_labels(record):
         return "no_labels"

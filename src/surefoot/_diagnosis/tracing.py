@@ -47,8 +47,8 @@ class Tracing:
         return self._traced(guess, inputs, tries_update, Reads())
 
     def _traced(self, guess: Guess, inputs: Selection | None, tries_update: bool, reads: Reads) -> Trace:
-        modules = self._replays.steps[self._label].modules
-        trace = Trace(self._replays.model, guess, self._optimizers, modules, reads, tries_update=tries_update)
+        step = self._replays.steps[self._label]
+        trace = Trace(self._replays.model, guess, self._optimizers, step, reads, tries_update=tries_update)
         self._run(trace, inputs)
         return trace
 

@@ -95,7 +95,8 @@ def decide(finding: Finding, step: int, skips: SkipCounter, options: Options, fa
 def would_wait(finding: Finding, skips: SkipCounter, options: Options) -> bool:
     """Return whether a fault is waited out if the weights still work."""
     is_skippable = finding.kind == "fault" and options.on_fault != "stop" and not (finding.damaged or finding.applied)
-    is_skippable &= not finding.past_limit
+    # No later batch can mend a state that the loop carries.
+    is_skippable &= not (finding.past_limit or (finding.root_cause and finding.root_cause.kind == "carried_state"))
     return is_skippable and skips.is_past_limits(options) and skips.in_a_row <= MAX_WAITING_STEPS
 
 

@@ -64,6 +64,8 @@ _NAMES = {
     Kind.ASSIGN: r"__setitem__|(fill|zero|copy|index_put|masked_fill)_",
     Kind.WRITE: r"\w*[^_]_|__i(add|sub|mul|\w*div|mod|pow|and|x?or)__|set requires_grad|register_hook",
 }
+#: The names of the functions that cut a tensor off from its graph.
+DETACHING = ("detach", "get data")
 _RANDOM = re.compile(
     r"rand|dropout|normal_?$|uniform|bernoulli|multinomial|poisson|binomial|gumbel|exponential|geometric|cauchy"
     r"|standard_gamma|dirichlet|rrelu|fractional|attention|lowrank|lstm|gru|rnn"
@@ -97,7 +99,7 @@ class Value:
     version = nbytes = 0
     #: Whether it holds values from outside, or noise, that have only been selected, copied and rearranged.
     is_data = False
-    #: For one from outside, the tensor itself, and whether an earlier step computed it.
+    #: For one from outside, the tensor itself, and whether the model computed it in an earlier step.
     original: "weakref.ref[Any] | None" = None
     is_carried = False
     #: For one that left `call` by another way than its result: its graph node's name, its output there, and
@@ -146,6 +148,8 @@ class Call:
     follows_export = False
     #: Whether it, or anything that it depends on, ran a module or used a parameter.
     uses_model = False
+    #: Whether that was a model in training, and not a transform or a frozen encoder that prepares data.
+    uses_trained_model = False
     #: Whether a loss is known to depend on it.
     is_needed = False
     #: Whether it, or anything that it depends on, holds a large data set or a model that no guard has.

@@ -158,9 +158,7 @@ def _constants(calls: list[Call], given: dict[Value, Any]) -> set[Value]:
     constants = set()
     for value, contents in given.items():
         is_healthy = not isinstance(contents, Tensor) or dispatches_itself(type(contents)) or is_finite(contents)
-        is_data_set = value in sources or (is_healthy and len(value.shape) > 1 and value.shape[0] > most_rows)
-        # State that an earlier step has spoiled must not be blamed on this step's samples.
-        if is_data_set or (value.is_carried and not is_healthy):
+        if value in sources or (is_healthy and len(value.shape) > 1 and value.shape[0] > most_rows):
             constants.add(value)
     return constants
 

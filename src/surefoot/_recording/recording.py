@@ -21,6 +21,7 @@ from surefoot._records.text import short_path
 from surefoot._replay import RecordedStep
 from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan, is_finite, which_finite
+from surefoot._tensors.trees import leaves
 
 COMPILED = "compiled code is replayed eagerly"
 
@@ -157,6 +158,10 @@ class Recording(RecordedStep):
         """Return whether the step reads one of these parameters outside its `modules`."""
         used = [array for call in self._plan.calls for array in arrays_in((call.args, call.kwargs))]
         return not set(map(id, parameters)).isdisjoint(map(id, used))
+
+    @property
+    def carried(self) -> set[str]:
+        return {path for path, value in leaves(self._plan.inputs) if isinstance(value, Value) and value.is_carried}
 
     @property
     def gap(self) -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -15,7 +15,7 @@ from surefoot._compat import graph
 from surefoot._compat.interception import counted_version, detached, shares_memory
 from surefoot._recording.arguments import arrays_in, replace_arrays, results_in
 from surefoot._recording.attributes import note_attributes
-from surefoot._recording.calls import COPY_LIMIT, LARGEST_OWN_DATA_SET, Call, Kind, Value, name_of, size_of
+from surefoot._recording.calls import COPY_LIMIT, DETACHING, LARGEST_OWN_DATA_SET, Call, Kind, Value, name_of, size_of
 from surefoot._recording.frames import current_stack
 from surefoot._recording.recording import Batch, Recording
 from surefoot._state.rng import RNGState
@@ -25,7 +25,7 @@ _PASSES_REMEMBERED = 3
 # A line whose results reached no loss in this many passes, such as an EMA's or a metric's, is no longer recorded.
 _PASSES_UNNEEDED = 3
 # What is kept alive for calls that no backward pass has followed.
-_MAX_BYTES = 64 * 2**20
+_MAX_BYTES, _MAX_DETACHED = 64 * 2**20, 256
 # An input that is about to be changed is worth a larger copy. A buffer that is filled row by row is not.
 _COPY_LIMITS = {Kind.WRITE: 64 * COPY_LIMIT, Kind.ASSIGN: COPY_LIMIT // 16, Kind.SELECT: -1}
 _call, _site = attrgetter("call"), attrgetter("site")
@@ -71,7 +71,9 @@ class Tape:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self._entries: dict[int, _Entry] = {}
+        #: What the model has computed in earlier passes, and what has been detached in this one, unrecorded.
         self._carried: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._detached: deque[weakref.ref[Tensor]] = deque(maxlen=_MAX_DETACHED)
         self.batch: Batch | None = None
         self._pass = self._nbytes = 0
         #: That of the first tensor that a model was given in this pass.
@@ -110,6 +112,13 @@ class Tape:
         for tensor in tensors:
             self._entries.pop(id(tensor), None)
 
+    def note_detached(self, source: Tensor, result: Tensor) -> None:
+        """Take in a `detach` that is not recorded, since the loop may keep its result, as an RNN's hidden state."""
+        if self._carried.get(id(source)) is source:
+            self._carried[id(result)] = result
+        else:
+            self._detached.append(weakref.ref(result))
+
     def clear(self) -> None:
         """Let go of every call, and so of the modules that they ran, and refer to no tensor."""
         self.batch = None
@@ -121,11 +130,15 @@ class Tape:
         for key, (reference, value, memory) in entries.copy().items():
             if (array := reference()) is None:
                 continue
-            if (last := memory.last_write or value.call) and (value.call or last).uses_model | last.uses_model:
+            last = memory.last_write or value.call
+            if last and (last.uses_trained_model or (value.call or last).uses_trained_model):
                 self._carried[key] = array
             if array.grad_fn is not None and last.first_pass >= since_pass if last else keeps_inputs:
                 drop = partial(self._entries.pop, key)  # a Python callback can lose a signal's error
                 self._entries[key] = weakref.ref(array, drop), value, memory
+        while self._detached:
+            if (array := self._detached.pop()()) is not None:
+                self._carried[id(array)] = array
         entries.clear()  # it is in a cycle with those callbacks
         self.calls, self._nbytes, self.input_shape = [], 0, ()
         self._has_exported, self._new_exports, self._nonfinite_export = False, [], None
@@ -199,6 +212,7 @@ class Tape:
                 call.generator_state = generator.get_state()
         if kind is Kind.OPAQUE:
             call.uses_model, call.nodes = True, range(graph.nodes_made(), 0)
+            call.uses_trained_model |= running.is_ours
             if isinstance(function, nn.Module):
                 note_attributes(function)
                 call.add_module(function, is_ours=running.is_ours)
@@ -232,6 +246,7 @@ class Tape:
         for earlier in filter(None, (value.call, memory.last_write)):
             call.first_pass = min(call.first_pass, earlier.first_pass)
             call.uses_model |= earlier.uses_model
+            call.uses_trained_model |= earlier.uses_trained_model
             call.borrows |= earlier.borrows
         if memory.last_write:
             call.after.append(memory.last_write)
@@ -269,11 +284,7 @@ class Tape:
                 self._nonfinite_export = call
 
     def _note_result(self, tensor: Tensor, value: Value, call: Call, operands: Operands) -> None:
-        if (
-            call.first_pass < self._pass
-            and not value.requires_grad
-            and name_of(call.function) in ("detach", "get data")
-        ):
+        if call.first_pass < self._pass and not value.requires_grad and name_of(call.function) in DETACHING:
             self._carried[id(tensor)] = tensor  # as an RNN's hidden state: this pass starts from it
             return
         now, shared = counted_version(tensor), None
@@ -283,6 +294,7 @@ class Tape:
         memory = shared or _Memory()
         memory.version = now
         self._entries[id(tensor)] = weakref.ref(tensor), value, memory
+        call.uses_trained_model |= value.requires_grad
         is_term = value.requires_grad and value.shape in ((), (1,)) and not shared
         if is_term and type(tensor) is Tensor and not tensor.is_nested:
             call.scalars += ((detached(tensor, copy=False), value.index, now),)

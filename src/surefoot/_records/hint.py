@@ -3,7 +3,8 @@
 from typing import Literal
 
 #: What the operation's own values show: a loss over no labels, or a Python number that was already NaN or infinite.
-Mechanism = Literal["no_labels", "nonfinite_constant"]
+#: Or an input that is no data, but the result of an earlier step.
+Mechanism = Literal["no_labels", "nonfinite_constant", "carried_state"]
 
 
 class Hint(str):

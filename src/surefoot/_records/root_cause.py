@@ -6,6 +6,7 @@ from typing import Literal
 
 RootCauseKind = Literal[
     "bad_data",
+    "carried_state",
     "unsafe_op",
     "learning_rate",
     "growth",

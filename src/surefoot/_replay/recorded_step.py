@@ -32,6 +32,11 @@ class RecordedStep:
         return [self.loss_fn]
 
     @property
+    def carried(self) -> set[str]:
+        """The paths of the inputs that the model has computed in an earlier step."""
+        return set()
+
+    @property
     def gap(self) -> str | None:
         """A clause that says how a replay may differ from the step, or None if it has the same inputs."""
         return None

@@ -1,4 +1,4 @@
-"""Weights or optimizer state that something other than training has changed."""
+"""State that is spoiled: by something other than training, or in the hands of the loop."""
 
 from surefoot._checks.evidence import Evidence
 from surefoot._checks.jumps import find_jump
@@ -8,6 +8,18 @@ from surefoot._checks.wording import listed, sentences
 from surefoot._records import RootCause
 
 _STEPS_AFTER_NEW_STATE = 10
+
+
+def carried_state(e: Evidence) -> RootCause | None:
+    if e.hint.mechanism != "carried_state":
+        return None
+    return RootCause(
+        kind="carried_state",
+        evidence=f"The loop carries {e.diagnosis.path} from step to step, as an RNN's hidden state, and an earlier "
+        "step has left it not finite. Good samples fail with it until it is reset.",
+        fix="Reset what is not finite where the loop passes it on, as in state = state.detach().nan_to_num(0, 0, 0).",
+        confirmed=bool(e.diagnosis.reproduced),
+    )
 
 
 def weights_changed(e: Evidence) -> RootCause | None:
