@@ -79,6 +79,19 @@ class StepStats(NamedTuple):
     is_new: bool
 
 
+class LeftOut(NamedTuple):
+    """What a step is applied without: single samples, and whole micro-batches out of all that it has."""
+
+    samples: int
+    micro_batches: int
+    out_of: int
+
+    def __str__(self) -> str:
+        parts = [f"{self.samples:,} sample{'s' * (self.samples > 1)}"] * bool(self.samples)
+        parts += [f"{self.micro_batches} of its {self.out_of} micro-batches"] * bool(self.micro_batches)
+        return " and ".join(parts)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Finding:
     """What a check found. It is the same on every rank."""
@@ -109,9 +122,9 @@ class Finding:
     damaged: bool = False
     #: Whether an update of this step has landed and could not be undone.
     applied: bool = False
-    #: For a step that is applied without some samples, how many, and in words what it does without.
+    #: For a step that is applied without some samples, how many in all, and how they were left out.
     dropped: int = 0
-    left_out: str = ""
+    left_out: LeftOut | None = None
     #: Where too many samples have been dropped, a sentence that says so.
     past_limit: str = ""
 
@@ -125,6 +138,9 @@ class BackwardCall(NamedTuple):
     scale: Callable[[Tensor], Tensor] | None
     run: Callable[[Tensor], None]
     sync_settings: tuple[list[bool], object]
+
+
+BAD_GRADIENT = "a gradient is not finite"
 
 
 @dataclass(kw_only=True)

@@ -19,7 +19,7 @@ from surefoot._dropping.suspects import Memory, Samples, nonfinite_near
 from surefoot._failures import failures, ignoring_failures
 from surefoot._replay import Observer, ReplayRefused, Replays
 from surefoot._state.buffers import SavedBuffers
-from surefoot._step import Drop
+from surefoot._step import BAD_GRADIENT, Drop
 from surefoot._tensors.scan import is_finite
 from surefoot._tensors.trees import copy_batch, parse_batch
 
@@ -73,7 +73,7 @@ class SampleSearch:
         self._batch = parse_batch(self._whole.inputs)
         self._outcomes: dict[tuple[tuple[int, ...], bool], bool | None] = {}
         self._healthy: list[int] = []
-        self._harm = "a gradient is not finite"
+        self._harm = BAD_GRADIENT
         self._has_seen_bad_forward = False
 
     def suspected(self) -> Drop | None:

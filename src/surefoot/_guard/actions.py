@@ -328,7 +328,7 @@ class ActionRunner:
 
 def _outcome(step: StepState, finding: Finding, decision: Decision) -> str:
     if finding.dropped:
-        return "" if "micro-batches" not in finding.left_out else _NOT_DIVIDED
+        return _NOT_DIVIDED if finding.left_out and finding.left_out.micro_batches else ""
     if finding.damaged:
         return "The state is damaged: resume from a checkpoint, and do not save this model."
     if finding.applied:

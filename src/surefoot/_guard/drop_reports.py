@@ -16,7 +16,7 @@ from surefoot._options import Options
 from surefoot._records import Diagnosis
 from surefoot._replay import RecordedStep, Replays
 from surefoot._state.components import TrainingComponents
-from surefoot._step import Drop, Finding, StepState
+from surefoot._step import Drop, Finding, LeftOut, StepState
 
 #: A larger batch is traced on a few of its samples, unless its fault is of a new kind.
 _LARGEST_TRACED, _BAD_SAMPLES_TRACED = 4, 3
@@ -96,10 +96,8 @@ class DropReports:
                 self._common.add(*labels)
         log = self._state.log
         log.rows_seen = log.rows_seen + self._count.total - before if self._count.total else 0
-        samples, left_out, passes = (int(total(name)) for name in ("samples", "left_out", "passes"))
-        parts = [f"{samples:,} sample{'s' * (samples > 1)}"] * bool(samples)
-        parts += [f"{left_out} of its {passes} micro-batches"] * bool(left_out)
-        return replace(finding, dropped=samples + int(total("samples_left_out")), left_out=" and ".join(parts))
+        left_out = LeftOut(*(int(total(name)) for name in ("samples", "left_out", "passes")))
+        return replace(finding, dropped=left_out.samples + int(total("samples_left_out")), left_out=left_out)
 
     def take_warning(self) -> Finding | None:
         harm = self._common.take_news(shows_value=self._options.save_batch)

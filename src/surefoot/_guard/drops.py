@@ -24,7 +24,16 @@ from surefoot._recording import recorder, updates_whatever_the_loss
 from surefoot._state.buffers import SavedBuffers
 from surefoot._state.components import TrainingComponents
 from surefoot._stats.pre_clip import PreClipMonitor
-from surefoot._step import ACCUMULATING, MAX_MICRO_BATCHES, REJECTED, BackwardCall, Finding, MicroBatch, StepState
+from surefoot._step import (
+    ACCUMULATING,
+    BAD_GRADIENT,
+    MAX_MICRO_BATCHES,
+    REJECTED,
+    BackwardCall,
+    Finding,
+    MicroBatch,
+    StepState,
+)
 
 #: For so many steps after a fault, each forward pass costs a sync.
 _STEPS_ON_ALERT = 1000
@@ -207,7 +216,7 @@ class Drops:
             return None
         finding = self.reports.finding_for(step)
         if finding.kind == "fault":
-            self._alert(step, doubts=finding.value is None and "gradient" in finding.harm)
+            self._alert(step, doubts=finding.harm == BAD_GRADIENT)
         return finding
 
     def close(self) -> None:
