@@ -98,7 +98,7 @@ class Checks:
         occasion = (
             (began, bool(last and last.step < step.number - 1)) if finding.kind == "fault" else began or step.number
         )
-        key = finding.kind, seen.phase, seen.op, seen.lineno, seen.module, seen.cause, occasion
+        key = finding.kind, seen.phase, seen.op, seen.lineno, seen.module, seen.path, seen.cause, occasion
         known = None if finding.kind == "divergence" else history.concluded.get(key)
         if all(self._components.ranks.gather(known is not None).values()) and known:
             conclusion = known.repeated()
