@@ -34,9 +34,9 @@ class LanguageRun:
         self.batches = iter(DataLoader(TensorDataset(tokens, weights), size))
         self.options = options
 
-    def seconds(self, steps=STEPS):
-        """Return the time of each step."""
-        model, optimizer, times = self.work.model, self.work.optimizer, []
+    def seconds(self, steps):
+        """Yield the time of each step."""
+        model, optimizer = self.work.model, self.work.optimizer
         with surefoot.Guard(model, optimizer, **self.options) if self.options else nullcontext() as self.guard:
             for _ in range(steps):
                 start = time.perf_counter()
@@ -47,22 +47,23 @@ class LanguageRun:
                 self.work.clip()
                 optimizer.step()
                 optimizer.zero_grad()
-                times.append(time.perf_counter() - start)
-        return times
+                yield time.perf_counter() - start
+
+    def over_clean(self, steps):
+        """Return each step's time over that of a step on clean data without a guard, which is made just before it."""
+        clean = LanguageRun(GLOBAL_BATCH // self.passes, 0, None)
+        return [own / plain for plain, own in zip(clean.seconds(steps), self.seconds(steps), strict=True)]
 
 
 def time_with_bad_rows():
     table = []
     for size in (8, 256):
-        clean = statistics.mean(LanguageRun(size, 0, None).seconds(3)[1:])
-        healthy = statistics.mean(LanguageRun(size, 0, DROPS).seconds(3)[1:])
-        first, *later = (run := LanguageRun(size, BAD_SHARE, DROPS)).seconds()
-        ratios = [f"{seconds / clean:.2f}" for seconds in (healthy, first, statistics.mean(later))]
+        healthy = LanguageRun(size, 0, DROPS).over_clean(3)[1:]
+        first, *later = (run := LanguageRun(size, BAD_SHARE, DROPS)).over_clean(STEPS)
+        ratios = [f"{ratio:.2f}" for ratio in (statistics.mean(healthy), first, statistics.mean(later))]
         counts = run.guard.counts
-        table.append(
-            (f"{run.passes} x {size}", f"{clean:.1f}", *ratios, str(counts["dropped_samples"]), str(counts["skips"]))
-        )
-    columns = "batch", "clean s", "healthy, guarded", "first bad step", "later bad steps", "dropped", "skipped"
+        table.append((f"{run.passes} x {size}", *ratios, str(counts["dropped_samples"]), str(counts["skips"])))
+    columns = "batch", "healthy, guarded", "first bad step", "later bad steps", "dropped", "skipped"
     print_table(
         f"Time of a step with {BAD_SHARE:.0%} bad rows, over that without a guard on clean data", columns, table
     )
