@@ -463,3 +463,10 @@ def test_data_that_a_frozen_model_has_prepared_a_step_ahead_is_no_carried_state(
     run = Prefetches([20, 115]).train(1, drop_samples=True)
     assert run.actions() == ["drop"] * 2
     assert "carried_state" not in causes(run)
+
+
+@pytest.mark.parametrize("loop", [CarriesState, DetachesLater])
+def test_a_healthy_run_that_carries_a_state_is_left_alone(loop):
+    run = loop([]).train(drop_samples=True)
+    assert run.actions() == []
+    assert run.losses == loop([]).train().losses
