@@ -139,6 +139,12 @@ class BackwardCall(NamedTuple):
     run: Callable[[Tensor], None]
     sync_settings: tuple[list[bool], object]
 
+    def zero_loss(self, recording: Recording | None) -> None:
+        """Give the loop a loss of zero, in its terms too, for a pass that is left out."""
+        self.loss.data.zero_()
+        if recording:
+            recording.set_loss(None)
+
 
 BAD_GRADIENT = "a gradient is not finite"
 

@@ -108,9 +108,7 @@ class PassRepair:
         if self._forward and not self._is_left_out:
             self._forward.show(self.call, self._recording)
         elif self._is_left_out and is_step_kept:
-            self.call.loss.data.zero_()
-            if self._recording:
-                self._recording.set_loss(None)
+            self.call.zero_loss(self._recording)
 
     def note(self, micro_batch: MicroBatch) -> None:
         if self._drop:

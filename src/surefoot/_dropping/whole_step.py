@@ -185,9 +185,7 @@ class StepRepair:
             forward.show(call, recording)
             micro_batch.loss = as_scalar("loss", forward.loss)
         else:
-            call.loss.data.zero_()
-            if recording:
-                recording.set_loss(None)
+            call.zero_loss(recording)
         if drop:
             micro_batch.do_without(drop, own_loss)
         elif self._replayer.step_communicates:  # another rank's samples had reached its values
