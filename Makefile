@@ -78,10 +78,11 @@ $(VENV)/.dev: pyproject.toml constraints.txt requirements-dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt
 	touch $@
 
+# fastai is tested here alone: it needs torchvision, which does not import beside the pinned CPU build of torch.
 $(NEWEST)/.newest: pyproject.toml
 	test -x $(NEWEST)/bin/pip || $(PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/pip install --quiet --no-compile ".[demo,huggingface,lightning,report]" $(TEST_TOOLS) \
-		diffusers schedulefree timm torchao
+		diffusers fastai schedulefree timm torchao
 	touch $@
 
 $(OLDEST)/.oldest: pyproject.toml constraints-oldest.txt
