@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Literal, get_args
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 from surefoot._records.root_cause import RootCauseKind
 
@@ -12,6 +12,7 @@ OnFault = Literal["stop", "skip", "rollback"]
 OnDivergence = Literal["warn", "stop", "rollback", "ignore"]
 OnSpike = Literal["warn", "skip"]
 Folder = str | os.PathLike[str]
+Urls = str | Sequence[str]
 
 #: `max_skip_share` is a share of this many latest steps.
 RECENT_STEPS = 100
@@ -35,6 +36,8 @@ class Options:
     on_spike: OnSpike = "warn"
     drop_samples: bool = False
     ignore: Collection[RootCauseKind] = ()
+    on_incident: Callable[[Any], object] | None = None
+    notify: Urls | None = field(default=None, repr=False)
     record: bool = True
     directory: Folder | None = "incidents"
     save_batch: bool = True
@@ -67,6 +70,10 @@ class Options:
         kinds = get_args(RootCauseKind)
         are_kinds = isinstance(self.ignore, (list, tuple, set, frozenset)) and all(k in kinds for k in self.ignore)
         self._require("ignore", are_kinds, f"a list of kinds, out of {', '.join(map(repr, kinds))}")
+        self._require("on_incident", self.on_incident is None or callable(self.on_incident), "a function or None")
+        urls = self.notify if isinstance(self.notify, (list, tuple)) else ["" if self.notify is None else self.notify]
+        if not all(isinstance(url, str) for url in urls):  # its value is a secret
+            raise ValueError("notify must be an Apprise URL, a list of them, or None")
         if self.drop_samples:
             self._require("on_fault", self.on_fault != "stop", '"skip" or "rollback" with drop_samples=True')
         if not self.rolls_back:

@@ -18,13 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     group = parser.add_argument_group("the options of surefoot.Guard", argument_default=argparse.SUPPRESS)
     for option in fields(Options):
+        if option.name == "on_incident":
+            continue
         kind: dict[str, Any] = {"type": option.type, "metavar": "N"}
         if option.type is bool:
             kind = {"action": argparse.BooleanOptionalAction}
         elif get_origin(option.type) is Literal:
             kind = {"choices": get_args(option.type)}
-        elif option.name == "ignore":
-            kind = {"action": "append", "metavar": "KIND"}
+        elif option.name in ("ignore", "notify"):
+            kind = {"action": "append", "metavar": "KIND" if option.name == "ignore" else "URL"}
         elif option.name.endswith("directory"):
             kind = {"type": _folder, "metavar": "DIR"}
         default = DEFAULTS.get(option.name, option.default)

@@ -14,7 +14,7 @@ from surefoot._guard.controller import StepController
 from surefoot._guard.hooks import Hooks
 from surefoot._guard.loops import SizedWatch, Watch, guarded_step
 from surefoot._incidents import Incident
-from surefoot._options import Folder, OnDivergence, OnFault, OnSpike, Options
+from surefoot._options import Folder, OnDivergence, OnFault, OnSpike, Options, Urls
 from surefoot._recording import recorder
 from surefoot._records.root_cause import RootCauseKind
 from surefoot._state.components import TrainingComponents
@@ -48,6 +48,8 @@ class Guard:
         on_spike: For a step whose finite loss or gradient is far enough out to do harm: "warn" or "skip".
         drop_samples: With "skip" or "rollback", leave out the samples that spoil a step, and apply the rest.
         ignore: The kinds of warning that are known to be intended, as in `RootCause.kind`.
+        on_incident: A function that is called with each `Incident`, on the rank that logs it.
+        notify: Apprise URLs that get an alert for each new kind of incident; by default those in SUREFOOT_NOTIFY.
         record: False turns the recording off. Updates are still checked and skipped.
         scheduler: The schedulers that `step` steps, and any that is not a torch `LRScheduler`.
         scaler: The `GradScaler` that `step` uses.
@@ -78,6 +80,8 @@ class Guard:
         on_spike: OnSpike = "warn",
         drop_samples: bool = False,
         ignore: Collection[RootCauseKind] = (),
+        on_incident: Callable[[Incident], object] | None = None,
+        notify: Urls | None = None,
         record: bool = True,
         scheduler: Any = None,
         scaler: torch.amp.GradScaler | None = None,

@@ -60,6 +60,8 @@ class Incident:
     restored_step: int | None = None
     #: How many samples the step was applied without.
     dropped: int = 0
+    #: What messages add to a step, so that they count as the trainer does.
+    first_step_number: int = 0
     #: The steps that led up to it, oldest first.
     history: tuple[StepMetrics, ...] = field(default=(), repr=False)
     layers: LayerHistory | None = field(default=None, repr=False)

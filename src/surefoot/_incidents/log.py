@@ -1,6 +1,7 @@
 """Counts, keeps, saves and logs one run's incidents."""
 
 import logging
+import os
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from surefoot._incidents.repeats import Repeats
 from surefoot._incidents.store import IncidentStore
 from surefoot._options import Options
 from surefoot._patching import ignore
-from surefoot._records import Row, StepMetrics, Totals
+from surefoot._records import Checkpoint, Row, StepMetrics, Totals
 
 logger = logging.getLogger("surefoot")
 
@@ -69,6 +70,8 @@ class IncidentLog:
         self.on_change: Callable[[IncidentLog], None] = ignore
         #: Says why the guard has had to leave the run alone.
         self.unguarded: str | None = None
+        #: The latest checkpoint that was saved while the run was healthy, where a trainer has reported one.
+        self.checkpoint: Checkpoint | None = None
 
     @property
     def totals(self) -> Totals:
@@ -83,6 +86,14 @@ class IncidentLog:
         if is_lost != self.is_lost:
             self.is_lost = is_lost
             self.on_change(self)
+
+    def note_checkpoint(self, path: str | os.PathLike[str], *, is_good: bool) -> None:
+        """One that is not good, or has been deleted, is forgotten."""
+        path = str(path) if "://" in str(path) else os.path.abspath(path)
+        if is_good:
+            self.checkpoint = Checkpoint(path, self.counts["steps"])
+        elif self.checkpoint and self.checkpoint.path == path:
+            self.checkpoint = None
 
     def count(self, kind: Kind, action: Action) -> None:
         for name in (f"{kind}s", f"{action}s"):
@@ -107,6 +118,7 @@ class IncidentLog:
 
         Unless it `is_news`, a repeat of an earlier incident is logged briefly or not at all.
         """
+        incident.first_step_number = self.first_step_number
         incident.history = (*self.history, *incident.history)
         self.count(incident.kind, incident.action)
         self.counts["dropped_samples"] += incident.dropped

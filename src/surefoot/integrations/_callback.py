@@ -1,12 +1,12 @@
 """What the guard's callbacks for both frameworks share."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any
 
 from surefoot._guard import Guard, check_options
 from surefoot._incidents import Incident
-from surefoot._options import Folder, OnDivergence, OnFault, OnSpike, Options
+from surefoot._options import Folder, OnDivergence, OnFault, OnSpike, Options, Urls
 from surefoot._records.root_cause import RootCauseKind
 from surefoot.integrations._attachment import Attachment
 
@@ -22,6 +22,8 @@ class BaseGuardCallback:
         on_spike: OnSpike = "warn",
         drop_samples: bool = False,
         ignore: Collection[RootCauseKind] = (),
+        on_incident: Callable[[Incident], object] | None = None,
+        notify: Urls | None = None,
         record: bool = True,
         extra_state: Any = (),
         directory: Folder | None = "incidents",
