@@ -25,6 +25,7 @@ from surefoot._tensors.scan import read
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import parse_batch
 
+# An input is bad data if it is this many times as large as any in the good batches that are kept.
 _OUTLIER_FACTOR = 10.0
 _STEPS_OF_GRADIENTS = 30
 

@@ -11,6 +11,7 @@ from surefoot._checks.history import History
 from surefoot._stats.layers import Column, LayerSample
 from surefoot._tensors.scan import read
 
+# A parameter was changed from outside if it moved this many times as far as the optimizer has been moving it.
 _FACTOR = 3.0
 #: As a share of the size of the values.
 _SMALLEST_JUMP, _ENORMOUS_JUMP = 0.1, 100.0

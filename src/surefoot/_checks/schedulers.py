@@ -19,6 +19,7 @@ _MOST_READINGS = 256
 _MOST_ROWS, _ROUNDING = 50_000, 1e-7
 #: How much of its size a metric must have lost, or of its distance from a perfect score, to have clearly moved.
 _CLEAR_CHANGE = 0.25
+# A plateau scheduler that gets each batch's loss is reported once the rate has fallen to this share of its start.
 _NOISY_READINGS, _COLLAPSED_RATE = 20, 0.02
 
 

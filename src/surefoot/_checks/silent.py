@@ -25,8 +25,10 @@ _STEPS_OF_PATIENCE = 100
 _SAMPLES_OF_PROOF = 3
 # What no design explains is reported after so many samples, which is at step 7.
 _FIRST_SAMPLES = 6
+# As shares of the largest gradient norm, and of the peak learning rate.
 _VANISHED_GRADIENT = 1e-5
 _VANISHED_LR = 3e-5
+# A 16-bit matrix has its updates rounded away if no more than this share of its values change.
 _FEW_MOVED = 0.25
 
 

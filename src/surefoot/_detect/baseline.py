@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
+# The baseline starts from the median of so many losses.
 _OPENING_ROWS = 5
 _WINDOW_SHARE = 8  # averages cover an eighth of the run, because a young run changes fast
 _LONGEST_WINDOW = 100
+# A gradient norm of this many times the usual counts twice towards a spike, and moves a divergence's onset back.
 _LARGE_GRADIENT = 5.0
 # Progress of this many times the noise is a measure of its own, and a rise by this share of it has undone it.
 _CLEAR_PROGRESS, _LOST_PROGRESS = 8.0, 0.7

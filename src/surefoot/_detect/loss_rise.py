@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from surefoot._detect.baseline import Baseline
 
+# A rise lasts while its high rows outnumber the others. These are the leads at which the guard stops taking
+# snapshots, and at which the rise can be a divergence.
 _VOTES_TO_UNSETTLE = 3
 _VOTES_TO_DIVERGE = 8
 _MOST_VOTES = 16
@@ -19,6 +21,7 @@ _DEEP = 0.3
 _YOUNG_STEPS = 1000
 _LARGEST_EARLY_WEIGHT = 4.0
 
+# A spike is this many rows far outside the noise, or one row twice as far.
 _ROWS_TO_SPIKE = 3
 _ROWS_BEFORE_SPIKES = 15
 _ROUGH_STEPS = 500  # bumps are common this early, and the baseline has yet to see one

@@ -14,6 +14,7 @@ from surefoot._recording.arguments import arrays_in, replace_arrays
 from surefoot._recording.calls import Kind, classify, name_of
 from surefoot._state.components import TrainingComponents
 
+# An edit through `.data` that begins after these may go unseen, and is then missing from a step that is run again.
 _UPDATES_WATCHED = 2
 #: The scaler is asked to do this again. Clipping by norm has a patch of its own, and is not seen here.
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"

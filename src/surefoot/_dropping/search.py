@@ -26,6 +26,7 @@ from surefoot._tensors.trees import copy_batch, parse_batch
 _HEALTHY_PAIRS_TRIED = 4
 # More suspects than these are halved, since most may be healthy.
 _TRIED_ONE_BY_ONE = 16
+# Suspects are tried beside healthy samples until their sign has been right this often.
 _RIGHT_UNTIL_TRUSTED = 3
 
 

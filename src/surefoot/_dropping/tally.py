@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping
 
+# `max_skip_share` applies to the samples of so many steps, so that failing weights cannot hide behind them.
 _RECENT_STEPS, _FEWEST_STEPS = 50, 20
 # A value is common to the dropped rows if nearly all have it, and chance would seldom give that.
 _FEWEST_ROWS, _NEARLY_ALL, _CHANCE = 5, 0.9, 1e-4

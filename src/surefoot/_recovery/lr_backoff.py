@@ -10,6 +10,7 @@ from surefoot._state.components import TrainingComponents
 from surefoot._state.optimizer import with_inner
 from surefoot.schedules import Fixed, WarmUp
 
+# What the learning rate is multiplied by when a run diverges again after a rollback.
 _LOWERING = 0.5
 # Progress stalls well below the learning rate at which the loss begins to rise.
 _SHARE_OF_FAILED_LR = 1 / 3

@@ -19,6 +19,7 @@ from surefoot._tensors.layouts import PLAIN_TYPES, REDUCIBLE, local, real_values
 
 Column = NDArray[np.float64]
 
+# Samples are dense at the start of a run and while the loss is rising. None is saved in a checkpoint.
 _MOST_SAMPLES = 96
 _MOST_LAYERS = 48
 # A prime, so that the samples do not always fall on the same phase of a loop that alternates between tasks.

@@ -11,7 +11,9 @@ from surefoot._records import RootCause
 
 # Beyond this a softmax puts all its weight on one position, and passes no gradient.
 _SATURATED_LOGIT = 100.0
+# How many times larger a module's output must have become.
 _GROWTH_FACTOR = 3.0
+# A loss that has fallen this far below zero has no lower bound.
 _UNBOUNDED_LOSS = 1e12
 
 

@@ -12,6 +12,7 @@ from surefoot._records import RootCause
 _LARGE_UPDATE = 0.02
 # One update must be larger still to take a calm run straight to NaN.
 DESTRUCTIVE_UPDATE = 0.1
+# Gradients that vanish while the weights grow this many times were saturated by the learning rate.
 _SATURATING_GROWTH = 5.0
 _FRACTIONS = {0.3: "three tenths", 0.1: "a tenth", 0.01: "a hundredth"}
 

@@ -15,6 +15,7 @@ from surefoot._records import RootCause, Verdict
 from surefoot._step import Finding
 
 _FEWEST_TOKENS = 12
+# Padding is reported if it makes up this share of the targets that the loss counts.
 _SHARE_OF_PADDING = 0.2
 # Mean resizing puts a new row at the mean of the others, far closer than any trained row is.
 _UNTRAINED_DISTANCE, _ROWS_COMPARED = 0.02, 2048
