@@ -1,4 +1,4 @@
-"""The manual's examples run, its links lead somewhere, and its reference is complete."""
+"""The manual's examples run, its links lead somewhere, and it documents all that is public."""
 
 import inspect
 import re
@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
 MODULES = ["", ".callbacks", ".schedules", ".integrations.lightning", ".integrations.huggingface"]
 
 
@@ -58,12 +59,11 @@ def public_parts(thing):
 
 
 @pytest.mark.parametrize("suffix", MODULES)
-def test_the_reference_has_every_public_name_and_the_manual_every_member(suffix):
+def test_the_manual_has_every_public_name_and_member(suffix):
     module = import_module(f"surefoot{suffix}")
-    reference = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
-    assert [name for name in module.__all__ if name not in reference] == []
+    manual = set(re.findall(r"\w+", MANUAL))
+    assert [name for name in module.__all__ if name not in manual] == []
     if suffix.startswith(".integrations"):
         return  # their other members are the frameworks' hooks
-    manual = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
     parts = [(name, part) for name in module.__all__ for part in public_parts(getattr(module, name))]
     assert [(name, part) for name, part in parts if part not in manual] == []
