@@ -5,8 +5,12 @@ import re
 import runpy
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import pytest
+
+from surefoot._cli import _COMMANDS, main
+from surefoot._records.root_cause import RootCauseKind
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -41,6 +45,28 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("examples/*.py")], ids=lambda p: p.name)
+def test_no_private_term_is_used(page):
+    text = re.sub(r"`harm`|`last-before-trouble\.ckpt`", "", page.read_text())  # a field's name, and a file's
+    assert re.findall(r"\b(?:troubl|calm|harm)\w*", text, re.IGNORECASE) == []
+
+
+def test_each_kind_of_root_cause_has_a_row_in_a_table():
+    rows = set(re.findall(r"^\| `(\w+)` \|", MANUAL, re.MULTILINE))
+    assert set(get_args(RootCauseKind)) - rows == set()
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_the_reference_has_every_command_and_its_flags(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    flags = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert f"surefoot {command}" in reference
+    # The flags of `run` are the options of the guard.
+    assert [flag for flag in flags if flag not in reference and f"`{flag[2:].replace('-', '_')}" not in reference] == []
 
 
 def public_parts(thing):
