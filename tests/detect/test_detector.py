@@ -172,3 +172,37 @@ def test_any_readings_leave_a_finite_state_and_no_onset_after_its_step(readings)
         if event := detector.update(step, loss, grad_norm):
             assert event.onset <= event.step == step
     json.dumps(detector.state_dict(), allow_nan=False)
+
+
+HUGE_STARTS = {
+    "one": [1e30],
+    "two": [2e32, 3e32],
+    "after the first update": [10.0, 1e9, 1e7],
+    "four": [5e3] * 4,
+    "an aborted start": [1e20 * (1 + step % 3) for step in range(120)],
+    "a fall by halves": [1e15 / 2**step for step in range(45)],
+}
+
+
+@pytest.mark.parametrize("start", HUGE_STARTS.values(), ids=HUGE_STARTS)
+def test_huge_first_losses_neither_hide_a_divergence_nor_make_one(start):
+    assert events_in(enumerate(start + falling(600))) == []
+    (event,) = failures(events_in(enumerate(start + scaled(falling(600), 100, 400))))
+    assert (event.kind, event.onset - len(start)) == ("divergence", pytest.approx(399, abs=3))
+
+
+@pytest.mark.parametrize(
+    "fall", [[1.0] * 3, [1e6] * 3, [1e6 * 0.95**step for step in range(600)]], ids=["at once", "unscaled", "slowly"]
+)
+def test_an_exact_fit_may_rise_a_thousandfold(fall):
+    assert events_in(enumerate(fall + scaled(scaled(falling(600), 1e-9, 0), 1000, 400))) == []
+
+
+@pytest.mark.parametrize("cut", range(16))
+def test_a_detector_resumes_exactly_among_huge_first_losses(cut):
+    rows, whole, first, second = list(enumerate([1e30] * 7 + falling(30))), Detector(), Detector(), Detector()
+    events_in(rows, whole)
+    events_in(rows[:cut], first)
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    events_in(rows[cut:], second)
+    assert second.state_dict() == whole.state_dict()

@@ -8,11 +8,12 @@ from tests.detect.runs import HEALTHY, STEADY, train
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_is_quiet_and_mostly_settled(name):
     detector, events, unsettled = Detector(), [], 0
-    for row in train(*HEALTHY[name], steps=650, seed=10):
+    for row in (rows := train(*HEALTHY[name], steps=650, seed=10)):
         events += events_in([row], detector)
         unsettled += detector.unsettled
     assert events == []
     assert unsettled < 650 / 4
+    assert events_in((step, 1e6 * loss, norm) for step, loss, norm in rows) == []  # as with unscaled targets
 
 
 @pytest.mark.parametrize("at", [60, 300])

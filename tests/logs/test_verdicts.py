@@ -178,3 +178,10 @@ def test_a_warm_restart_from_which_the_loss_recovers_is_no_divergence(second_pea
     [verdict] = verdicts(table("step,loss,lr", zip(range(600), HEALTHY + scaled(HEALTHY, 0.9, 0), rates, strict=True)))
     assert bool(verdict.failure) == failed
     assert verdict.failure.endswith("was 1 and rising.") if failed else "restarted" in verdict.notes[0]
+
+
+@pytest.mark.parametrize("start", [[1e9], [2e32, 3e32], [1e5] * 12], ids=len)
+@pytest.mark.parametrize("losses", [FALL, HEALTHY], ids=["short", "long"])
+def test_huge_first_losses_do_not_hide_the_rise_in_which_a_log_ends(start, losses):
+    assert verdicts(by_step(start + losses))[0].failure is None
+    assert verdicts(by_step(start + losses + [9.0] * 4))[0].failure

@@ -7,13 +7,14 @@ from typing import Any
 
 from surefoot._detect.baseline import Baseline
 from surefoot._detect.event import Event, Kind
+from surefoot._detect.huge_start import HugeStart
 from surefoot._detect.loss_rise import LossRise
 
 _STATE_VERSION = 1
 _STORED_KEYS = {"max_benign_rise": "blip", "spike_rows": "tall_rows"}
 _FIELDS = {key: name for name, key in _STORED_KEYS.items()}
 _LARGEST_LOSS = 1e300  # beyond this the estimates would overflow, so it counts as infinite
-_SETTLING_STEPS, _SETTLING_LEEWAY = 30, 5  # a few calm rows can make a noisy run look quiet
+_SETTLING_STEPS, _SETTLING_LEEWAY = 30, 5  # a few similar rows can make a noisy run look quiet
 _OVERFLOW_STEPS = 20  # a loss scaler halves its scale at each overflow, so its overflows end sooner
 
 
@@ -46,6 +47,7 @@ class Detector:
         self._steps = _Steps()
         self._rise: LossRise | None = None
         self._outage: _Outage | None = None
+        self._huge_start: HugeStart | None = None
 
     def accept_rise(self, loss: float) -> None:
         """End the present rise, and take `loss` as normal. The progress since the start is still known."""
@@ -75,7 +77,7 @@ class Detector:
             "steps": asdict(self._steps),
             "excursion": _renamed(asdict(self._rise), _STORED_KEYS) if self._rise else {},
             "outage": asdict(self._outage) if self._outage else {},
-        }
+        } | ({"huge_start": asdict(self._huge_start)} if self._huge_start else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on exactly as the detector that gave this state would have."""
@@ -85,14 +87,21 @@ class Detector:
         self._steps = _Steps(**state["steps"])
         self._rise = LossRise(**_renamed(state["excursion"], _FIELDS)) if state["excursion"] else None
         self._outage = _Outage(**state["outage"]) if state["outage"] else None
+        self._huge_start = HugeStart(**state["huge_start"]) if "huge_start" in state else None
 
     def _finite(self, step: int, loss: float, grad_norm: float) -> Event | None:
+        if start := self._huge_start:
+            if start.is_left_behind(loss):
+                self.reset()  # the rows that showed it were chosen for being low, so later ones start the baseline
+            elif start.is_ordinary:
+                self._huge_start = None
         baseline, steps = self.baseline, self._steps
         gap, steps.latest = step - steps.latest, step
         if not baseline.rows:
             if not baseline.opening:
                 steps.first = steps.calm = step
             baseline.open(loss)
+            self._huge_start = HugeStart.of(baseline.opening) if baseline.rows else None
             return None
         rise = loss - baseline.loss
         if self._rise is None:

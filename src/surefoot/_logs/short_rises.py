@@ -1,9 +1,11 @@
 """Measures the rises that the detector has too few rows for: those in a log's first rows, and in its last."""
 
 import sys
-from itertools import pairwise, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from statistics import median
 from typing import NamedTuple
+
+from surefoot._detect import is_huge
 
 _WINDOW = 100
 _NOISE_MARGIN = 6
@@ -26,6 +28,8 @@ def final_rise(losses: list[float]) -> Rise:
     """
     recent = losses[-_WINDOW:]
     level = min(median(recent[max(end - 3, 0) : end]) for end in range(1, len(recent) + 1))
+    losses = list(dropwhile(lambda loss: is_huge(loss, level), losses))
+    recent = losses[-_WINDOW:]
     far = max(abs(level), (losses[0] - level) / 2, sys.float_info.min)
     before = recent[: len(recent) - _rows_above(recent, level + far)]
     if ups := [after - loss for loss, after in pairwise(before) if after > loss]:

@@ -124,7 +124,7 @@ def _describe(curve: Curve, event: Event) -> str:
     if event.kind == "divergence":
         return f"The run diverged, which was clear at {place}. Resume from a checkpoint before {onset}."
     value = "gradient norm" if math.isfinite(event.loss) else "loss"
-    since = f" The trouble began at {onset}." if event.onset < event.step else ""
+    since = f" The problem began at {onset}." if event.onset < event.step else ""
     resumed = event.step in curve.replaced and math.isfinite(curve.losses[curve.index(event.step)])
     return f"The {value} was not finite at {place}.{since}{' A later row replaces that step.' if resumed else ''}"
 
