@@ -129,3 +129,33 @@ def test_check_needs_neither_torch_nor_a_unicode_terminal(log):
     assert "not finite at step 600" in result.stdout
     assert "rich" in imported
     assert "torch" not in imported
+
+
+def limited(code, *arguments):
+    """Run `surefoot` in a process that may grow by 3 MB from the end of that code on."""
+    script = f"""
+import resource, sys
+from surefoot._cli import main
+{code}
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + 3 * 2**20,) * 2)
+sys.exit(main(sys.argv[1:]))
+"""
+    return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=60)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+@pytest.mark.parametrize(
+    ("code", "arguments"),
+    [
+        ("import surefoot._cli.check", ["check", "log.csv"]),
+        ("", ["check", "log.csv"]),
+        ("import rich.console", ["demo"]),
+    ],
+    ids=["reading", "importing", "loading torch"],
+)
+def test_running_out_of_memory_is_not_a_failed_run(code, arguments):
+    write([2.5] * 100_000)
+    result = limited(code, *arguments)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "out of memory" in result.stderr

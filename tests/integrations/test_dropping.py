@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch import Callback
-from torchmetrics import MeanSquaredError
+from torchmetrics import MeanMetric, MeanSquaredError
 
 from surefoot.integrations.huggingface import GuardCallback
 from tests.guard.rigs import make_batches, seed_everything, without_samples
@@ -86,3 +86,26 @@ def test_lightning_logs_the_loss_of_the_kept_samples(accumulate):
     assert (seen.outputs, seen.logged) == (expected.outputs, expected.logged)
     assert run.trainer.callback_metrics["loss_epoch"] == reference.trainer.callback_metrics["loss_epoch"]
     assert run.module.error.compute().isfinite()
+
+
+@pytest.mark.filterwarnings("ignore:Encountered `nan`")
+def test_lightning_logs_no_false_loss_for_a_float_or_a_metric():
+    class LogsOthers(Module):
+        def __init__(self, run):
+            super().__init__(run)
+            self.mean, self.rows = MeanMetric(), []
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            self.mean(loss)
+            self.log_dict({"tensor": loss, "float": loss.item(), "metric": self.mean}, batch_size=1)
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.rows.append(dict(self.trainer.callback_metrics))
+
+    run = LightningRun(guard={"drop_samples": True})
+    run.module_class = LogsOthers
+    _, row = run.train(make_batches(2, {1: "input"})).module.rows
+    assert row["float"] == row["tensor"] > 0
+    assert row["metric"] > 0

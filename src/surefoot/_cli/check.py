@@ -18,7 +18,7 @@ _RUNS_SHOWN = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 0 for a healthy log or spikes alone, 1 for worse, and 2 for bad or ambiguous input."
+    parser.epilog = "Exits with 0 for a healthy log or spikes alone, 1 for worse, and 2 if it could not check."
     parser.add_argument("log", type=Path, metavar="LOG", help=f"a file, or a run's folder. It reads {FORMATS}")
     for option, what in (
         ("--loss", "the loss"),
@@ -38,12 +38,12 @@ def run(args: argparse.Namespace) -> int:
     verdicts = check_runs(read_runs(args.log, **options))
     ranked = sorted(verdicts, key=lambda verdict: (not verdict.failure, not verdict.events))
     curve, events, failure, _ = ranked[0]
-    if args.plot:
+    if args.plot and curve.steps:
         save_plot(curve, events, args.plot)
     console = Console(stderr=args.json, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if args.json:
-        print(json.dumps({"events": [_as_json(v.curve, event) for v in verdicts for event in v.events]}))
-    else:
+        print(json.dumps(_as_json(verdicts)))
+    elif curve.steps:
         console.print(printable(_heading(args.log, curve)), end="\n\n")
         console.print(draw_in_terminal(curve, events, console), end="\n\n")
         if events:
@@ -59,8 +59,13 @@ def run(args: argparse.Namespace) -> int:
     return int(failure is not None)
 
 
-def _as_json(curve: Curve, event: Event) -> dict[str, object]:
-    return {"kind": event.kind, "step": event.step, "onset": event.onset} | ({"run": curve.name} if curve.name else {})
+def _as_json(verdicts: list[Verdict]) -> dict[str, object]:
+    events, skips = [], []
+    for curve, found, _, _ in verdicts:
+        name = {"run": curve.name} if curve.name else {}
+        events += [{"kind": event.kind, "step": event.step, "onset": event.onset, **name} for event in found]
+        skips += [{"skips": last.skips, "steps": last.steps, **name} for last in curve.counts[-1:] if last.skips]
+    return {"events": events, **({"skips": skips} if skips else {})}
 
 
 def _heading(path: Path, curve: Curve) -> str:

@@ -33,7 +33,7 @@ def around_checkpoints(trainer: Any, around: Callable[[Callable[[], None], str],
 
 
 class LossTotals:
-    """Keeps skipped steps out of `loss` and `train_loss`.
+    """Keeps skipped steps out of `loss` and `train_loss`, and calls `log_without_loss` where that leaves none to log.
 
     The running total is a local variable in some versions. In all of them it is passed to one method, after each
     step and once more after each epoch, so it is put right there.
@@ -42,10 +42,11 @@ class LossTotals:
     #: The method in which the Trainer logs, evaluates and saves.
     AFTER_STEP = "_maybe_log_save_evaluate"
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Any, log_without_loss: Callable[[], None]) -> None:
+        self._trainer, self._log_without_loss = trainer, log_without_loss
         self._first_step = self._step = trainer.state.global_step
         self._skips, self._is_skipped = 0, False
+        self._logged_skips = 0
         self._before: Tensor | None = None
         self._true_total: float | None = None
         available = Feature(
@@ -69,6 +70,10 @@ class LossTotals:
             total.zero_() if self._before is None else total.copy_(self._before)
             trainer._globalstep_last_logged += new_steps
             self._skips, self._is_skipped = self._skips + new_steps, False
+        if trainer.control.should_log and self._skips > self._logged_skips:
+            self._logged_skips = self._skips
+            if trainer.state.global_step <= trainer._globalstep_last_logged:
+                self._log_without_loss()
         log_save_evaluate(total, *args, **kwargs)
         self._before = total.clone()
         if self._skips and not new_steps:

@@ -98,20 +98,28 @@ class LoggedValues:
         for totals in self._totals:
             totals.restore()
 
-    def replace_nonfinite(self, values: dict[str, Any]) -> None:
-        """Take the step's part out of each total that it has spoiled, and put in one of these values, by name."""
+    def replace_nonfinite(self, values: dict[str, Tensor]) -> None:
+        """Take the step's part out of each total that it has spoiled, and put in one of these values, by name.
+
+        Without one, the step logs nothing under that name.
+        """
         if not self._available:
             return
-        for key, entry in self._results.items():
+        for key, entry in list(self._results.items()):
+            if isinstance(entry._forward_cache, Tensor) and not entry._forward_cache.isfinite().all():
+                entry._forward_cache = None
             if not entry.is_tensor or entry.value.isfinite().all():
                 continue
             before, value = self._entries.get(key, {}), values.get(entry.meta.name)
             if "value" in before and not before["value"].isfinite().all() and entry.meta.is_mean_reduction:
                 continue
+            if value is None:
+                vars(entry).update(before, _forward_cache=None)
+                if not before:
+                    del self._results[key]
+                continue
             total, count = before.get("value", 0.0), before.get("cumulated_batch_size", 0)
             total, count = (0.0, 0) if before.get("has_reset") else (total, count)
-            if not isinstance(value, (Tensor, float)):
-                value = total / count if count else 0.0
             entry._forward_cache = value = torch.as_tensor(value).detach().reshape(()).to(entry.value)
             if not entry.meta.on_epoch or entry.meta.is_max_reduction or entry.meta.is_min_reduction:
                 entry.value = before.get("value", value) if entry.meta.on_epoch else value

@@ -4,7 +4,16 @@ import re
 from functools import lru_cache
 
 from surefoot._logs.columns import Columns, limit_rows
-from surefoot._logs.names import Choice, epoch_column, is_loss, is_loss_value, split_of, step_column
+from surefoot._logs.names import (
+    GUARD_SKIPS,
+    GUARD_STEPS,
+    Choice,
+    epoch_column,
+    is_loss,
+    is_loss_value,
+    split_of,
+    step_column,
+)
 
 _WORD = r"[A-Za-z_][\w./-]*"
 _NOT_FINITE = r"(?i:nan|inf|infinity)\b(?! iterations)"
@@ -21,6 +30,11 @@ _COLOR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _COUNTER = re.compile(r"(?:^|[\[|]) *(\d+)/ *\d+(?:\]| [\[(━-])")
 _HEADING = re.compile(r"\W*(epoch|fold)\W{1,3}(\d+)", re.IGNORECASE)
 
+# What surefoot itself prints: its summary, the first line of an incident, and the text that older versions logged.
+_SUMMARY = re.compile(r"surefoot: guarded .* for (\d[\d,]*) steps?\b(?:.*?\b(\d[\d,]*) skipped)?")
+_HANDLED = re.compile(r"\bStep [\d,]+ (?:skipped|applied without)")
+_INCIDENTS = re.compile(r"""'surefoot/incidents': (?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
+
 _MEGATRON_SKIPS, _MEGATRON_NANS = "number of skipped iterations", "number of nan iterations"
 
 
@@ -30,7 +44,7 @@ def names_a_loss(line: str, asked: Choice) -> bool:
 
 
 def read_console(text: str, asked: Choice) -> Columns:
-    """Read every line that mentions the loss. An `Epoch 3` or `Fold 2` by itself holds for the lines below it."""
+    """Read each line with the loss or the guard's counts. An `Epoch 3` or `Fold 2` holds for the lines below it."""
     limit_rows(text.count("\n"))
     columns = Columns(asked, "line")
     columns.is_console = True
@@ -38,10 +52,17 @@ def read_console(text: str, asked: Choice) -> Columns:
     headings: dict[str, str] = {}
     drawn = None
     text = _COLOR.sub("", text).replace("\b", "").replace("\N{NO-BREAK SPACE}", " ")
+    is_counted = GUARD_SKIPS in text or bool(_SUMMARY.search(text))
+    text = _INCIDENTS.sub("", text)
     for place, line in enumerate(text.split("\n"), 1):
         line = line.rpartition("]{")[2]  # transformers prints its values straight after another progress bar
         before, found, _ = line.lower().partition(word)
-        if not found:
+        if is_counted and (summary := _SUMMARY.search(line)):
+            columns.add_record(place, {GUARD_STEPS: summary[1], GUARD_SKIPS: summary[2] or "0"})
+            continue
+        if is_counted and _HANDLED.search(line):  # its NaN did not reach the model, and the counts have it
+            continue
+        if not found and GUARD_SKIPS not in line:
             if heading := _HEADING.match(line):
                 headings[heading[1].lower()] = heading[2]
             continue

@@ -1,9 +1,10 @@
 """One run's losses."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from surefoot._logs.names import Choice
+from surefoot._logs.skips import Count
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Curve:
     is_guess: bool
     columns: Choice
     notes: list[str]
+    #: The guard's counts, if it logged any. A run that skipped its steps may have these and no readings.
+    counts: list[Count] = field(default_factory=list)
+
+    @classmethod
+    def without_losses(cls, name: str, counts: list[Count]) -> "Curve":
+        return cls(name, [], [], [], [], [], {}, "step", False, Choice(), [], counts)
 
     def index(self, step: int) -> int:
         """Return the position of a step's readings."""

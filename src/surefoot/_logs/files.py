@@ -10,9 +10,10 @@ from surefoot._logs.curve import Curve
 from surefoot._logs.delimited import find_header, read_delimited
 from surefoot._logs.json_logs import read_json
 from surefoot._logs.mlflow import is_metric_file, read_metric_files, spread_values
-from surefoot._logs.names import Choice, choose, is_loss, is_loss_value
+from surefoot._logs.names import GUARD_SKIPS, Choice, choose, is_loss, is_loss_value
 from surefoot._logs.rows import Blank, training_rows
 from surefoot._logs.runs import Repeats, split_runs
+from surefoot._logs.skips import read_counts, skips_failure
 
 MAX_BYTES = 512 * 2**20
 FORMATS = (
@@ -39,11 +40,20 @@ def read_runs(
     try:
         columns = _read(_files(path), Choice(step, loss, grad_norm, by))
         spread_values(columns)
-        return split_runs(training_rows(columns, blank), repeats)
+        counts = read_counts(columns)
+        if _has_only_skips(columns):
+            return [Curve.without_losses(f"run {n}" * (len(counts) > 1), own) for n, own in enumerate(counts, 1)]
+        return split_runs(training_rows(columns, blank), repeats, counts)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
     except UsageError as error:
         raise UsageError(f"Cannot read {path}: {error}") from error
+
+
+def _has_only_skips(columns: Columns) -> bool:
+    """Say whether a run has skipped so many steps that it never logged a loss."""
+    has_loss = any(is_loss(name, columns.asked) for name in columns.counts())
+    return not has_loss and any(map(skips_failure, read_counts(columns)))
 
 
 def _files(path: Path) -> dict[str, Path]:
@@ -93,12 +103,13 @@ def _read_text(name: str, text: str, asked: Choice) -> Columns:
     console = read_console(text, asked)
     counts = console.counts()
     losses = sum(counts[name] for name in counts if (is_loss(name, asked) if asked.loss else is_loss_value(name)))
-    if losses > _LOSSES_IN_A_TITLE:
+    if losses > _LOSSES_IN_A_TITLE or GUARD_SKIPS in counts:
         return console
     try:
         table = read_delimited(text, header, asked)
         spread_values(table)
-        choose(table, table.counts(), asked)
+        if not _has_only_skips(table):
+            choose(table, table.counts(), asked)
     except UsageError as error:
         if losses:
             return console

@@ -37,6 +37,9 @@ _KEY_NAMES = ("key", "tag", "metric", "metricname", "name", "variable")
 _VALUE_NAMES = ("value", "metricvalue")
 _LISTED = 30
 
+#: The names under which the guard's callbacks log their counts.
+GUARD_SKIPS, GUARD_STEPS = "surefoot/skips", "surefoot/steps"
+
 
 class Choice(NamedTuple):
     """The names of the columns to read; None where there is none, or where it is yet to be found."""
@@ -90,6 +93,7 @@ def is_wanted(name: str, asked: Choice) -> bool:
         or is_label(name)
         or any((step_column([name]), epoch_column([name]), learning_rate_column([name]), *key_and_value([name])))
         or _stem(name, _NORM_FILLERS) in _NORM_NAMES
+        or any(guard_column([name], count) for count in (GUARD_SKIPS, GUARD_STEPS))
     )
 
 
@@ -114,6 +118,11 @@ def epoch_column(names: Iterable[str]) -> str | None:
 
 def learning_rate_column(names: Iterable[str]) -> str | None:
     return _first(names, _RATE_NAMES, _TRAINING | {"optim", "optimizer"})
+
+
+def guard_column(names: Iterable[str], count: str) -> str | None:
+    """Return the column of one of the guard's counts. Loggers add prefixes, and some replace the slash."""
+    return next((name for name in names if _words(name)[-2:] == _words(count)), None)
 
 
 def key_and_value(names: Iterable[str]) -> tuple[str | None, str | None]:

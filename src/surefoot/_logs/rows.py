@@ -56,7 +56,12 @@ def training_rows(columns: Columns, blank: Blank | None) -> Rows:
     rows = Rows(chosen, losses, steps, epochs, {}, {}, labels, columns.unit, columns.notes)
 
     others = [name for name in counts if name != chosen.loss and names.is_loss_value(name)]
-    _add_blank_rows(rows, evaluation.union(*(columns.cells(name) for name in others)), blank)
+    # The guard logs its counts in rows without a loss.
+    accounted = [
+        *others,
+        *filter(None, (names.guard_column(counts, c) for c in (names.GUARD_SKIPS, names.GUARD_STEPS))),
+    ]
+    _add_blank_rows(rows, evaluation.union(*map(columns.cells, accounted)), blank)
     if not columns.asked.loss:
         _add_other_losses(rows, {name: _optional(columns, name) for name in others}, evaluation)
     _require_steps(rows, columns)

@@ -1,9 +1,10 @@
 """Tells apart the reasons for which a step comes again: another run, another epoch, or a resume."""
 
 import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from operator import le, lt
 from typing import Literal
@@ -12,6 +13,7 @@ from surefoot._errors import UsageError
 from surefoot._logs.curve import Curve
 from surefoot._logs.names import always_names_a_run
 from surefoot._logs.rows import Rows
+from surefoot._logs.skips import Count
 
 Repeats = Literal["run", "epoch", "resume"]
 
@@ -25,7 +27,7 @@ class _Run:
     renumbered: bool = False
 
 
-def split_runs(rows: Rows, repeats: Repeats | None) -> list[Curve]:
+def split_runs(rows: Rows, repeats: Repeats | None, counts: list[list[Count]]) -> list[Curve]:
     """Return each run's curve. `repeats` says what a step that comes again means where the log does not."""
     if rows.epochs and not rows.epochs.keys() >= rows.losses.keys():  # an epoch holds until the next one is named
         epoch = next(iter(rows.epochs.values()))
@@ -43,7 +45,24 @@ def split_runs(rows: Rows, repeats: Repeats | None) -> list[Curve]:
         rows.notes.append("The steps start again with each epoch, so they were counted through.")
     if replaced := sum(len(run.replaced) for _, run, _ in found):
         rows.notes.append(f"Rows that a later row with the same step replaces, as after a resume: {replaced:,}.")
-    return [_curve(rows, name, run, unit, is_guess=is_guess) for name, run, is_guess in found]
+    curves = [_curve(rows, name, run, unit, is_guess=is_guess) for name, run, is_guess in found]
+    return _with_counts(curves, [run for _, run, _ in found], counts) if counts else curves
+
+
+def _with_counts(curves: list[Curve], runs: list[_Run], counts: list[list[Count]]) -> list[Curve]:
+    """Give each run's counts to the curve with the last loss before they end. With none left, they stand alone."""
+    owners = {place: index for index, run in enumerate(runs) for place in run.places.values()}
+    places = sorted(owners)
+    for own in sorted(counts, key=lambda own: own[-1].place):
+        index = owners[places[max(bisect(places, own[-1].place) - 1, 0)]]
+        if curves[index].counts:
+            curves.append(Curve.without_losses(f"run {len(curves) + 1}", own))
+            continue
+        # Lightning logs each skip at once, so the steps that only a later loss shows had none.
+        step, place = next(reversed(runs[index].places.items()))
+        goes_on = curves[index].unit == "step" and place > own[-1].place and step > own[-1].steps
+        curves[index] = replace(curves[index], counts=own + [own[-1]._replace(steps=step)] * goes_on)
+    return curves
 
 
 def _count_steps(rows: Rows) -> str:

@@ -10,6 +10,7 @@ from surefoot._detect import Detector, Event
 from surefoot._errors import UsageError
 from surefoot._logs.curve import Curve
 from surefoot._logs.short_rises import final_rise
+from surefoot._logs.skips import skips_failure, skips_sentence
 
 _OPENING_ROWS = 20  # the detector is still learning what is normal
 _SHORT_ROWS = 30
@@ -31,7 +32,7 @@ class Verdict(NamedTuple):
 
 def check_runs(curves: Sequence[Curve]) -> list[Verdict]:
     """Return each run's verdict, or refuse if they depend on a guess at which rows belong together."""
-    verdicts = [_check(curve) for curve in curves]
+    verdicts = [_with_skips(_check(curve) if curve.steps else Verdict(curve, [], None, [])) for curve in curves]
     guesses = [verdict for verdict in verdicts if verdict.curve.is_guess]
     non_finite = any(event.kind == "non_finite" for verdict in verdicts for event in verdict.events)
     if len({verdict.failure is None for verdict in guesses}) > 1 and not non_finite:
@@ -41,6 +42,15 @@ def check_runs(curves: Sequence[Curve]) -> list[Verdict]:
             "tells them apart with --by, or pass --repeats run if all are training losses."
         )
     return verdicts
+
+
+def _with_skips(verdict: Verdict) -> Verdict:
+    counts = verdict.curve.counts
+    if failure := skips_failure(counts):
+        return verdict._replace(failure=" ".join(filter(None, (failure, verdict.failure))))
+    if counts and counts[-1].skips:
+        verdict.notes.append(": ".join(filter(None, (verdict.curve.name, skips_sentence(counts)))))
+    return verdict
 
 
 def _check(curve: Curve) -> Verdict:

@@ -97,7 +97,7 @@ class GuardedRun:
 
     def _metrics(self) -> dict[str, float]:
         """Return the counts and the learning rate that was really used, under the names that they are logged by."""
-        values = {**self._controller.state.log.counts, "steps": None, "learning_rate": self._controller.learning_rate}
+        values = {**self._controller.state.log.counts, "learning_rate": self._controller.learning_rate}
         return {f"surefoot/{name}": value for name, value in values.items() if value is not None}
 
     def _finds_damage(self, *, together: bool, with_optimizers: bool = True) -> bool:

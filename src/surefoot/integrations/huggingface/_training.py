@@ -17,6 +17,7 @@ from surefoot._step import ACCUMULATING
 from surefoot._tensors.trees import batch_tensors
 from surefoot.integrations._attachment import Attachment
 from surefoot.integrations._run import GuardedRun
+from surefoot.integrations.huggingface._console import INCIDENTS, short_lines
 from surefoot.integrations.huggingface._token_count import TokenCount
 from surefoot.integrations.huggingface._trainer import bare_optimizer, muted, training_loss
 
@@ -36,7 +37,7 @@ class GuardedTraining(GuardedRun):
         self._started: list[Tensor] | None = None
         callbacks = trainer.callback_handler.callbacks
         with ExitStack() as stack:
-            losses, self._trl_metrics = LossTotals(trainer), TRLMetrics(trainer)
+            losses, self._trl_metrics = LossTotals(trainer, self._log_without_loss), TRLMetrics(trainer)
             stack.callback(losses.close)
             super().__init__(
                 attachment,
@@ -91,10 +92,9 @@ class GuardedTraining(GuardedRun):
         except BaseException as error:
             if not (self._controller.closed or self._controller.replaying):
                 self.fail(error)
-                entry = self._log_entry()
                 self._on_exception()
                 if isinstance(error, TrainingDiverged):  # there will be no next logging step
-                    self._trainer.log(entry)
+                    self._log_without_loss()
             raise
 
     def _training_step(
@@ -127,17 +127,25 @@ class GuardedTraining(GuardedRun):
 
     def _log(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # `on_log` would be too late: the callbacks that report come before the user's.
-        if "loss" in logs or "train_loss" in logs:
-            logs.update(self._log_entry())
-            if self._controller.state.log.counts["dropped_samples"]:
-                self._trl_metrics.forget_nonfinite()
-            if self._controller.skipped:
-                logs.pop("grad_norm", None)
-        log(logs, *args, **kwargs)
+        if "loss" not in logs and "train_loss" not in logs:
+            return log(logs, *args, **kwargs)
+        if self._controller.skipped:
+            logs.pop("grad_norm", None)
+        return self._log_with_counts(log, logs, *args, **kwargs)
 
-    def _log_entry(self) -> dict[str, Any]:
+    def _log_without_loss(self) -> None:
+        self._log_with_counts(self._trainer.log, {})
+
+    def _log_with_counts(self, log: Callable[..., None], logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if self._controller.state.log.counts["dropped_samples"]:
+            self._trl_metrics.forget_nonfinite()
         text = self._attachment.take_incident_text()
-        return {**self._metrics(), **({"surefoot/incidents": text} if text else {})}
+        entry = {**self._metrics(), **({INCIDENTS: text} if text else {})}
+        with short_lines(self._trainer, entry):
+            log(row := logs | entry, *args, **kwargs)
+        # The last row is also the result of `train`, which `log_metrics` prints with every line as wide as the widest.
+        logs.clear()
+        logs.update({key: value for key, value in row.items() if key != INCIDENTS})
 
     def _save_checkpoint(self, save: Callable[[], None], folder: str) -> None:
         """During trouble a new checkpoint evicts only those that were also written during trouble."""

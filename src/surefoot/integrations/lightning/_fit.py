@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -61,6 +62,7 @@ class GuardedFit(GuardedRun):
         self._wrapped_saving.callback(self._keeper.close)
         self._wrapped_saving.callback(wrap(trainer, "save_checkpoint", self._save))
         self._together = True
+        self._logged_steps = self._controller.state.counts["steps"]
 
     def is_outdated(self) -> bool:
         """Return whether an optimizer or a scheduler has been replaced, as weight averaging does in mid-run."""
@@ -93,7 +95,8 @@ class GuardedFit(GuardedRun):
         """Return whether the model is damaged. Then, or in trouble, the trainer goes on protecting its checkpoints."""
         self._wrapped.close()
         self._controller.close()
-        self._log(due=False)
+        counts = self._controller.state.counts
+        self._log(due=counts["skips"] > 0 and counts["steps"] > self._logged_steps)  # so that the log has their share
         self._detach(self._step())
         self._together = together
         damaged = self._finds_damage(together=together)
@@ -107,14 +110,17 @@ class GuardedFit(GuardedRun):
 
     def _log(self, *, due: bool) -> None:
         if due or self._attachment.has_new_incidents():
-            log(self._trainer, self._metrics(), self._attachment.take_incident_text(), self._step())
+            self._logged_steps, text = self._controller.state.counts["steps"], self._attachment.take_incident_text()
+            log(self._trainer, self._metrics(), text, self._step(), saves=due and self._controller.skipped)
 
     def _loss(self, batch_idx: int, _: object, batch: Any) -> Tensor:
         run = run_training_step if self._module.automatic_optimization else run_manual_step
         with muted(self._trainer) as logged, self._trainer.precision_plugin.train_step_context():
             loss = run(self._module, batch, batch_idx)
         if self._controller.state.replayer.is_redoing:
-            self._kept_values = {name: value.detach() for name, value in logged.items() if isinstance(value, Tensor)}
+            self._kept_values = {
+                name: torch.as_tensor(x).detach() for name, x in logged.items() if isinstance(x, (Tensor, Real))
+            }
         return loss
 
     def _show_kept_loss(self, outputs: dict[str, Any]) -> None:

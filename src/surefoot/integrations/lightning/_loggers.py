@@ -9,8 +9,11 @@ from lightning.pytorch import Trainer
 _KEY = "surefoot/incidents"
 
 
-def log(trainer: Trainer, metrics: dict[str, float], text: str, step: int) -> None:
-    """Log at once. `self.log` would wait for a logging step, which a run that stops never reaches."""
+def log(trainer: Trainer, metrics: dict[str, float], text: str, step: int, *, saves: bool) -> None:
+    """Log at once. `self.log` would wait for a logging step, which a run that stops never reaches.
+
+    Lightning has its loggers write their files only when the module has logged something. `saves` does it for it.
+    """
     trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
     for logger in trainer.loggers:
         logger.log_metrics(dict(metrics), step=step)
@@ -19,6 +22,8 @@ def log(trainer: Trainer, metrics: dict[str, float], text: str, step: int) -> No
                 _log_text(logger, text, step)
             except Exception as error:
                 logging.getLogger("surefoot").warning("%s did not take the incident's text: %r", logger, error)
+        if saves:
+            logger.save()
 
 
 def _log_text(logger: Any, text: str, step: int) -> None:
