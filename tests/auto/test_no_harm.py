@@ -417,3 +417,82 @@ def test_a_handler_for_every_error_counts_only_inside_the_loop(auto):
     session.close()
     assert caught == ["inside"] * 2
     assert "2 skipped" in str(session)
+
+
+REJECTIONS = (KeyError, ValueError)
+
+
+@contextlib.contextmanager
+def noting(caught):
+    try:
+        yield
+    except ValueError:
+        caught.append(1)
+
+
+class Noting:
+    def __init__(self, caught):
+        self.caught = caught
+
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, *_):
+        self.caught += [1] * bool(kind)
+        return kind is ValueError
+
+
+def by_a_variable(attempt, caught):
+    try:
+        attempt()
+    except REJECTIONS:
+        caught.append(1)
+
+
+def by_a_generator(attempt, caught):
+    with noting(caught):
+        attempt()
+
+
+def by_a_class(attempt, caught):
+    with Noting(caught):
+        attempt()
+
+
+def by_its_message(attempt, caught):
+    try:
+        attempt()
+    except ValueError as error:
+        if "invalid values" not in str(error):
+            raise
+        caught.append(1)
+
+
+def up_to_a_limit(attempt, caught):
+    try:
+        attempt()
+    except ValueError:
+        caught.append(1)
+        if len(caught) > 3:
+            raise
+
+
+def around_an_inner_loop(attempt, caught):
+    try:
+        for _ in range(2):
+            attempt()
+    except Exception:
+        caught.append(1)
+
+
+@pytest.mark.parametrize(
+    "handle", [by_a_variable, by_a_generator, by_a_class, by_its_message, up_to_a_limit, around_an_inner_loop]
+)
+def test_each_kind_of_handler_gets_its_error(auto, handle):
+    session, caught = auto(), []
+    model, optimizer = model_and_optimizer()
+    for _ in range(2):
+        handle(lambda: scored(model, torch.full((8, 4), math.nan)), caught)
+        model(torch.ones(8, 4)).sum().backward()
+        optimizer.step()
+    assert (caught, "skipped" in str(session), "stopped" in str(session)) == ([1, 1], False, False)

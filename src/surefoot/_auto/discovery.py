@@ -106,14 +106,17 @@ class Discovery:
             self._wait_for([optimizer])
 
     def explain(self, error: BaseException) -> None:
-        """Add a diagnosis to an error that is ending the program, if a bad value has caused it."""
+        """Add a diagnosis to an error or an exit that is ending the program, if a bad value has caused it."""
         with suppress(Exception):
             for controller in reversed(self._controllers().values()):
                 if not controller.closed:
-                    controller.errors.raised(error, recorder.capture(None), ends_run=True)
+                    controller.errors.raised(error, None, ends_run=True)
 
     def count_last_steps(self) -> None:
         """End the steps that only a next forward pass would have ended, where that needs no other rank."""
+        for controller in self._controllers().values():
+            if not controller.closed:
+                controller.errors.endings.explain_left_loop()
         for hooks in list(self._built):
             if hooks.controller.components.ranks.size == 1:
                 hooks.close()

@@ -40,9 +40,12 @@ class ExitCode:
             with suppress(OSError), self._reports.open("a", encoding="ascii") as file:
                 file.write(f"{run} {has_trained}\n")
 
-    def _exit(self, leave: Callable[..., Any], code: object = None) -> None:
-        self._script_failed = code not in (None, 0)
-        leave(code)
+    def _exit(self, leave: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        try:
+            leave(*args, **kwargs)
+        except SystemExit as error:
+            self._script_failed = error.code not in (None, 0)
+            raise
 
     def _at_exit(self) -> None:
         if os.getpid() != self._first_process:

@@ -103,7 +103,7 @@ class Session:
         self.close()
 
     def explain(self, error: BaseException | None) -> None:
-        if error and self._discovery:
+        if error and self._discovery and os.getpid() == self._process:
             self._discovery.explain(error)
 
     def __repr__(self) -> str:
@@ -113,9 +113,11 @@ class Session:
         with self.summary.noting_refusal(type(optimizer).__name__):
             if self._discovery is None:
                 from surefoot._auto.discovery import Discovery
+                from surefoot._auto.freed_runs import explaining_freed_runs
 
                 self._discovery = Discovery(self.options, self.summary)
                 self._undo.callback(self._discovery.close)
+                self._undo.enter_context(explaining_freed_runs())
             self._discovery.note(optimizer)
 
     def track_rows(self, _loader: object = None) -> None:
@@ -168,9 +170,20 @@ def _excepthook(show: Callable[..., None], kind: type, error: BaseException, tra
     show(kind, error, error.__traceback__ or traceback)
 
 
+def _exit(leave: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """No hook is called for a `SystemExit`, and by the time of `atexit` its frames have gone."""
+    try:
+        leave(*args, **kwargs)
+    except SystemExit as error:
+        if Session.current:
+            Session.current.explain(error)
+        raise
+
+
 _PATCHES: PatchGroup[Session] = PatchGroup(
     "auto",
     excepthook=around(_excepthook),
+    exit=around(_exit),
     optimizer_built=around(partial(_built, Session.note_optimizer)),
     loader_built=around(partial(_built, Session.track_rows)),
     weights_loaded=around(_load_weights),

@@ -13,7 +13,8 @@ from surefoot._diagnosis.diagnose import (
     not_repeatable,
 )
 from surefoot._diagnosis.inputs import nan_in_inputs
-from surefoot._diagnosis.invalid_arguments import rejects_a_value, suspects_of
+from surefoot._diagnosis.invalid_arguments import rejects_a_value
+from surefoot._diagnosis.suspects import suspects_of
 from surefoot._diagnosis.update import update_stays_finite
 
 __all__ = [

@@ -1,23 +1,18 @@
 """Finds the tensor over which an error was raised, since a check may reject a value before the loss shows it."""
 
-import linecache
-import re
 import traceback
 
 import torch
 from torch import Tensor
 
-from surefoot._compat.dispatch import Call, is_dense, tensors_in
+from surefoot._compat.dispatch import Call, is_dense
 from surefoot._compat.distribution_checks import failed_check
 from surefoot._diagnosis.hints import number
 from surefoot._diagnosis.provenance import Producer
 from surefoot._diagnosis.sites import public_name
+from surefoot._diagnosis.suspects import may_reject_a_value, names_a_bad_value, suspects_of
 from surefoot._records import Hint
-from surefoot._replay.kernel_checks import PROBABILITY, InvalidArgument, InvalidArgumentError
-from surefoot._tensors.scan import has_nan, is_finite
-
-_MAX_SUSPECTS = 4
-_MENTIONS_NAN = re.compile(r"\b(nans?|infs?|infinity|(in|non)?finite)\b", re.IGNORECASE)
+from surefoot._replay.kernel_checks import InvalidArgument, InvalidArgumentError
 
 
 def hint_for(argument: InvalidArgument, producer: Producer) -> Hint:
@@ -84,34 +79,14 @@ def checked_tensors(error: Exception) -> list[tuple[str, Tensor]]:
 
     An error that could have another cause is about none, so that a harmless NaN nearby does not hide it.
     """
-    if not (stack := list(traceback.walk_tb(error.__traceback__))):
-        return []
-    frame, lineno = stack[-1]
-    variables, is_explicit = frame.f_locals, bool(_MENTIONS_NAN.search(str(error)))
-    if call := next((outer.f_locals["self"] for outer, _ in stack if outer.f_code is Call.run.__code__), None):
-        named = [(f"an argument of {public_name(call.op.name)}", tensor) for tensor in call.inputs()]
-    else:
-        line = linecache.getline(frame.f_code.co_filename, lineno)
-        checked = re.findall(r"\w+", line) if isinstance(error, AssertionError) else []
-        is_explicit |= bool(checked) and bool(re.search("isfinite|isinf", line))
-        # The latest variable is the likeliest one to have been checked.
-        names = [*checked, *reversed(list(variables))] if is_explicit else checked
-        named = [(f"the variable {name}", tensor) for name in names for tensor in tensors_in(variables.get(name))]
-    return [(what, tensor) for what, tensor in named if is_dense(tensor) and (is_explicit or tensor.isnan().any())]
-
-
-def suspects_of(error: Exception) -> list[Tensor] | None:
-    """Return the non-finite tensors in an error's frames, innermost first, or None if no bad value is in sight."""
-    # After an error of the device, such as running out of memory, neither a scan nor a replay is safe.
-    if isinstance(error, (torch.OutOfMemoryError, StopIteration)) or "CUDA" in str(error):
-        return None
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    tensors = [t for frame in reversed(frames) for value in list(frame.f_locals.values()) for t in tensors_in(value)]
-    tensors = list({id(tensor): tensor for tensor in tensors if is_dense(tensor)}.values())
-    suspects = [tensor for tensor in tensors if has_nan(tensor) or (tensor.numel() == 1 and not is_finite(tensor))]
-    return suspects[:_MAX_SUSPECTS] if suspects or rejects_a_value(error) else None
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    call = next((frame.f_locals["self"] for frame in frames if frame.f_code is Call.run.__code__), None)
+    if call and may_reject_a_value(error):
+        return [(f"an argument of {public_name(call.op.name)}", each) for each in call.inputs() if is_dense(each)]
+    suspects = suspects_of(error, with_callers=False) or ()
+    return [(f"the variable {name}", value) for name, value, _ in suspects if isinstance(value, Tensor)]
 
 
 def rejects_a_value(error: Exception) -> bool:
     """Return whether an error is about a value, as those of torch.distributions and binary_cross_entropy are."""
-    return bool(_MENTIONS_NAN.search(str(error)) or PROBABILITY in str(error) or invalid_argument(error))
+    return names_a_bad_value(error) or invalid_argument(error) is not None

@@ -1,6 +1,6 @@
 """Responds to a finding: has it explained, asks the policy, carries out the decision, and records an incident."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from surefoot._guard.policy import (
 from surefoot._guard.state import GuardState
 from surefoot._incidents import Incident, StepCapture
 from surefoot._options import Options
-from surefoot._recording import Recording, is_handled, recorder
+from surefoot._recording import recorder
 from surefoot._records import Rollback
 from surefoot._replay import RecordedStep
 from surefoot._state.components import TrainingComponents
@@ -230,41 +230,6 @@ class ActionRunner:
         log, number = self._state.log, self._state.counts["steps"]
         log.unguarded = message = f"From step {self._components.shown(number)} on, the run is not guarded: {reason}"
         log.record(Incident(step=number, kind="warning", action="warn", message=message))
-
-    def explain_error(
-        self, step: StepState, error: Exception, recordings: Sequence[RecordedStep], *, may_go_on: bool
-    ) -> None:
-        """Attach a diagnosis to an error that a bad value has caused, and record it. No other rank is needed."""
-        if isinstance(error, TrainingDiverged) or hasattr(error, "surefoot_incident") or self._state.log.is_lost:
-            return
-        goes_on = self._options.on_fault != "stop" and is_handled(error)
-        may_go_on |= goes_on
-        last = step.micro_batches[-1] if step.batch else MicroBatch()
-        candidates = [*(last.replays()[:1] if last.loss_fn else ()), *recordings]
-        recording, diagnosis = self.diagnoser.explain_error(candidates, update_lands=may_go_on)
-        if recording is None or diagnosis is None:
-            return
-        components, number = self._components, self._state.counts["steps"]
-        raising = MicroBatch(last.batch, last.loss_fn, error=error)
-        raising.recordings = {"error": recording} if isinstance(recording, Recording) else {}
-        failed = StepState(number, Phase.IDLE, micro_batches=[raising])
-        finding = Finding(kind="fault", harm=str(error), diagnosis=diagnosis, value="error")
-        finding = self._checks.investigate_alone(failed, finding, update_lands=may_go_on)
-        incident = Incident(
-            step=number,
-            kind="fault",
-            action="warn" if goes_on else "stop",
-            message=f"Step {components.shown(number)} raised {type(error).__name__}, and it holds a bad value.",
-            ranks=[components.ranks.rank],
-            diagnosis=finding.diagnosis,
-            root_cause=finding.root_cause,
-            layers=self._checks.layer_history(),
-        )
-        capture = StepCapture(recording.inputs, recording.rng_state, components.model, components.optimizers)
-        self._state.log.record(incident, capture)
-        vars(error).update(
-            surefoot_incident=incident, __notes__=[*getattr(error, "__notes__", ()), f"surefoot: {incident}"]
-        )
 
     def carry_out(self, step: StepState, finding: Finding, decision: Decision) -> None:
         """Roll back if that was decided, and record the incident. A stop is raised by `raise_if_stopped`."""

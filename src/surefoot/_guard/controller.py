@@ -147,6 +147,7 @@ class StepController:
 
     def close(self) -> None:
         if not self.closed:
+            self.errors.endings.explain_left_loop()
             if self.phases.follower:
                 self.phases.follower.closing()
             self.batches.close()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch import OutOfMemoryError
+from torch import OutOfMemoryError, Tensor
 from torch.optim import Optimizer
 
 from surefoot._compat.graph import TRACING
@@ -22,11 +22,13 @@ from surefoot._state.components import TrainingComponents
 from surefoot._state.rng import RNGState
 from surefoot._step import Finding, MicroBatch, StepState
 from surefoot._tensors.scan import all_tensors_finite, read
+from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import batch_tensors
 
 _OUTLIERS = Hint(
     "A replay gave the same large gradient.", fix="look for an outlier or a placeholder in the inputs and labels."
 )
+_IN_THE_DATA = Hint("The loader handed out the NaN.", fix="fix or remove these rows in the dataset.")
 _UNRECORDED = "the step may have run in a context that is not recorded, such as fp8 autocast"
 
 
@@ -163,6 +165,23 @@ class Diagnoser:
                 if found := self._trace(replays, label, [], step.gap is None, 1, update_lands):
                     return step, found
         return None, None
+
+    def explain_input(self, name: str, tensor: Tensor) -> Diagnosis | None:
+        """Return the dataset rows behind the NaN in a tensor, if a loader has handed it out. Nothing is replayed."""
+        if not (tensor.dim() and tensor.numel()):
+            return None
+        samples = tensor.isnan().reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+        found = Diagnosis(
+            phase="input",
+            path=name,
+            samples=samples,
+            batch_size=len(tensor),
+            cause="batch",
+            hint=_IN_THE_DATA,
+            tensors=(summarize(name, tensor),),
+        )
+        found = self.rows.add_rows(found, {name: tensor}, show=self._options.save_batch, may_reread=False)
+        return found if found.rows else None
 
     def explain_evaluation(self, step: RecordedStep) -> Diagnosis | None:
         """Return where a NaN under evaluation came from, or without a replay what its inputs show."""

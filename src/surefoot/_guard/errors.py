@@ -4,18 +4,18 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from surefoot._compat.interception import in_custom_forward
-from surefoot._diagnosis import suspects_of
+from surefoot._guard.endings import Endings
 from surefoot._guard.passes import Passes
 from surefoot._guard.phases import Phases
 from surefoot._patching import own_calls
-from surefoot._recording import Recording, is_handled, recorder
+from surefoot._recording import Loop, Recording, is_handled, recorder
 from surefoot._state.modules import parameters_in
 from surefoot._state.optimizer import gradients_of, parameters_of
-from surefoot._step import REJECTED
 from surefoot._tensors.scan import all_tensors_finite
 
 GUARDED: "WeakSet[Optimizer]" = WeakSet()
@@ -27,6 +27,7 @@ class Errors:
     def __init__(self, phases: Phases, passes: Passes) -> None:
         self._phases, self._passes, self._components = phases, passes, phases.components
         self._may_skip = phases.options.on_fault != "stop"
+        self.endings = Endings(phases)
 
     def invalid_argument(self, error: Exception, recording: Recording) -> bool:
         """Take an error that a bad value has caused for a fault, if this is a training step that may be skipped."""
@@ -35,7 +36,7 @@ class Errors:
         has_gradients = torch.is_grad_enabled() or in_custom_forward()  # such as a reentrant checkpoint's
         if is_between_batches or not (self._may_skip and trains and has_gradients):
             return False
-        if not self._is_ours(recording) or is_handled(error):
+        if not self.endings.is_ours(recording) or is_handled(error):
             return False
         micro_batch = self._passes.micro_batch()
         if micro_batch.error is None:
@@ -55,22 +56,29 @@ class Errors:
         return True
 
     def raised(self, error: BaseException, recording: Recording | None, *, ends_run: bool = False) -> None:
-        """Explain an error that is on its way to the user, if it comes from a NaN. The loop may yet catch it."""
-        phases = self._phases
+        """Explain an error or an exit that is on its way to the user, if a bad value has caused it.
+
+        Unless it `ends_run`, it comes from the call or the backward pass of `recording`, and the loop may yet catch it.
+        """
         if own_calls.depth:
             return
         with recorder.paused():
             if not isinstance(error, Exception):
-                phases.interrupted()
-            elif phases.step.phase is not REJECTED and (suspects := suspects_of(error)) is not None:
-                phases.interrupted()
-                ours = list(filter(self._is_ours, filter(None, [recording, *map(recorder.capture, suspects)])))
-                phases.actions.explain_error(phases.step, error, ours, may_go_on=not (ends_run or suspects))
-                if hasattr(error, "surefoot_incident"):  # a loop that catches it starts afresh
-                    recorder.restart()
+                self._phases.interrupted()
+            self.endings.explain_error(error, None if ends_run else recording, ends_run=ends_run)
 
-    def _is_ours(self, recording: Recording) -> bool:
-        return any(map(self._components.owns, recording.modules)) or recording.uses(self._components.parameters())
+    def module_called(self, module: nn.Module) -> None:
+        """Learn from the first step where the loop is. Later steps make no call of this."""
+        if self._phases.state.log.has_updated:
+            vars(self)["module_called"] = None
+            if not self.endings.loop.may_leave:
+                vars(self)["module_evaluated"] = None
+        elif torch.is_grad_enabled() and self._components.owns(module):
+            self.endings.loop = Loop()
+
+    def module_evaluated(self, module: nn.Module, *_: object) -> None:
+        if not module.training:
+            self.endings.note_left_loop()
 
     def _withhold(self, error: Exception) -> None:
         """Until the step is over, keep an optimizer that no guard has from applying the bad gradients."""

@@ -75,6 +75,8 @@ PATCHES = {
     },
     "auto": {
         "sys:excepthook": "excepthook",
+        "sys:exit": "exit",
+        "_sitebuiltins:Quitter.__call__": "exit",
         "torch:optim.Optimizer.__init__": "optimizer_built",
         "torch:optim.Optimizer.__setstate__": "optimizer_built",
         "torch:nn.Module.load_state_dict": "weights_loaded",
@@ -91,6 +93,7 @@ PATCHES = {
     },
     "run": {
         "sys:exit": "exit",
+        "_sitebuiltins:Quitter.__call__": "exit",
     },
     "preflight": {
         "sys:exit": "exit",

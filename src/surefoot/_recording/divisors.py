@@ -6,7 +6,7 @@ import linecache
 from functools import lru_cache
 from types import CodeType
 
-from surefoot._recording.handlers import parsed
+from surefoot._diagnosis.source import parsed
 
 
 class Divisor(enum.Enum):

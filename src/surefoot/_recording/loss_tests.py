@@ -1,15 +1,14 @@
 """Whether a loop goes from its backward pass to its update whatever the loss is. Only its source shows that."""
 
 import ast
-import linecache
 import sys
 import traceback
 from types import FrameType
 
 from torch import Tensor
 
+from surefoot._diagnosis.source import names_in, parsed, source_of
 from surefoot._recording.frames import is_users
-from surefoot._recording.handlers import names_in, parsed
 
 _TRAINERS = ("lightning.pytorch.", "pytorch_lightning.", "transformers.", "surefoot._trainer.", "surefoot._guard.loops")
 _NAN_TESTS = {"isnan", "isinf", "isfinite"}
@@ -23,7 +22,7 @@ def updates_whatever_the_loss() -> bool:
         if not is_users(frame.f_code.co_filename):
             continue
         last = max(end or 0 for _, _, end in frame.f_code.co_lines())
-        nodes = ast.walk(parsed("".join(linecache.getlines(frame.f_code.co_filename))))
+        nodes = ast.walk(parsed(source_of(frame.f_code.co_filename)))
         later = [node for node in nodes if isinstance(node, (ast.stmt, ast.expr)) and line <= node.lineno <= last]
         calls = (node for node in later if isinstance(node, ast.Call))
         steps = [call.lineno for call in calls if getattr(call.func, "attr", None) == "step"]
