@@ -281,8 +281,8 @@ class TargetsFeedBack(Regression):
 @broken("nondeterministic")
 class FlakyKernel(Run):
     def build(self):
-        faults = iter([False] * 50 + [True, False, True])  # in a step, and in one of its replays
-        return around(lambda h: h.relu() * (torch.nan if next(faults, False) else 1))
+        faults = bytearray([0] * 50 + [1, 0, 1])  # in a step, and in one of its replays, which do not undo the pops
+        return around(lambda h: h.relu() * (torch.nan if faults and faults.pop(0) else 1))
 
 
 @broken("precision", "1")

@@ -21,8 +21,8 @@ def test_without_a_repeat_the_step_runs_once():
 
 @pytest.mark.parametrize(("same_inputs", "cause"), [(True, "transient"), (False, None)])
 def test_the_hardware_is_suspected_only_if_the_inputs_were_the_same(same_inputs, cause):
-    batches = iter([batch_with_blanks(2), batch_with_blanks()])
-    step = RecordedStep(None, lambda m, _: standardised_loss(m, next(batches)), RNGState.capture())
+    batches = [batch_with_blanks(2), batch_with_blanks()]
+    step = RecordedStep(None, lambda m, _: standardised_loss(m, batches.pop(0)), RNGState.capture())
     model = small_model()
     replayer = Replayer(TrainingComponents(model, torch.optim.SGD(model.parameters())))
     found = diagnose_step(replayer.alone({0: step}, update_lands=False), 0, repeat=bool, same_inputs=same_inputs)

@@ -131,6 +131,10 @@ class Recording(RecordedStep):
         return [*(call.function for call in calls if call.kind is Kind.OPAQUE), *self.modules, *arguments]
 
     @property
+    def holders(self) -> list[Call]:
+        return [call for call in self._plan.calls if call.kind is Kind.OPAQUE]
+
+    @property
     def place(self) -> str | None:
         """The line that computed the first scalar that is not finite, or else the result. Syncs."""
         calls = ancestors(self._roots)

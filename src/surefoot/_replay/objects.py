@@ -9,7 +9,7 @@ from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import chain, count, tee
+from itertools import chain
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -18,16 +18,16 @@ import numpy as np
 from surefoot._compat.hooks import names_in, other_threads_may_draw, package_of
 
 #: Their objects own files, threads or communicators, or know the whole program.
-_CLOSED = {"surefoot", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed"}
-_CLOSED |= {"tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "datasets", *sys.stdlib_module_names}
-_PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
+CLOSED = {"surefoot", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed"}
+CLOSED |= {"tqdm", "rich", "wandb", "mlflow", "tensorboard", "tensorboardX", "datasets", *sys.stdlib_module_names}
+PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # Enough for a tracker in a helper in a hook's closure, and too little to wander through a data set.
 _MAX_DEPTH, _MAX_OBJECTS, _MAX_ARRAY_BYTES = 4, 4096, 2**20
 _OBJECTS_PER_OWNER = 32
 _UNSET = object()
 _CONTAINERS = (OrderedDict, dict, list, set, deque)
-_NAMESPACES = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
+NAMESPACES = (SimpleNamespace, Namespace, UserDict, UserList, ChainMap)
 _NEUTRAL_BASES = ("builtins", "abc", "typing", "collections")
 
 
@@ -47,7 +47,7 @@ def objects_kept(owners: Iterable[object], code: Iterable[object] = ()) -> Itera
             pending += ((value, 1) for value in named if isinstance(value, (deque, *_GENERATORS)))
         while pending and len(seen) < limit:
             value, depth = pending.popleft()
-            if type(value) in _PLAIN or id(value) in seen or depth > _MAX_DEPTH:
+            if type(value) in PLAIN or id(value) in seen or depth > _MAX_DEPTH:
                 continue
             if is_alone or isinstance(value, (dict, list, set)):
                 seen[id(value)] = value
@@ -57,28 +57,6 @@ def objects_kept(owners: Iterable[object], code: Iterable[object] = ()) -> Itera
                 if len(parts) <= _MAX_OBJECTS:
                     pending += ((part, depth + (not is_container)) for part in parts)
         yield
-
-
-@contextmanager
-def iterators_kept(owners: Iterable[object]) -> Iterator[None]:
-    """Give the block copies of the owners' iterators. One that it uses is replaced by one that has lost no item."""
-    with ExitStack() as undo:
-        for table in () if other_threads_may_draw() else map(vars, owners):
-            for name, value in list(table.items()):
-                if package_of(type(value)) in ("builtins", "itertools") and isinstance(value, Iterator):
-                    undo.enter_context(_copied(table, name))
-        yield
-
-
-@contextmanager
-def _copied(table: dict[str, Any], name: str) -> Iterator[None]:
-    original, used = table[name], count()
-    kept, copy = tee(original)
-    table[name] = (item for item, _ in zip(copy, used, strict=False))
-    try:
-        yield
-    finally:
-        table[name] = kept if next(used) else original
 
 
 def _saved(value: Any) -> Callable[[], object] | None:
@@ -141,7 +119,7 @@ def _parts(value: Any) -> list[Any]:
 def _attributes(value: Any) -> list[Any]:
     if not _is_open(value):
         return []
-    table, slots = _own(value, "__dict__", {}), _slots(value).values()
+    table, slots = own_attribute(value, "__dict__", {}), _slots(value).values()
     # One that has gone on to another file must not get its closed one back.
     return [] if any(isinstance(each, io.IOBase) for each in table.values()) else [table, *slots]
 
@@ -150,32 +128,31 @@ def _is_open(value: Any) -> bool:
     kinds = [kind for kind in type(value).__mro__ if package_of(kind) not in _NEUTRAL_BASES]
     if isinstance(value, (type, np.ndarray)) or any(kind.__name__ == "Trainer" for kind in kinds):
         return False
-    return isinstance(value, _NAMESPACES) or (bool(kinds) and _CLOSED.isdisjoint(map(package_of, kinds)))
+    return isinstance(value, NAMESPACES) or (bool(kinds) and CLOSED.isdisjoint(map(package_of, kinds)))
 
 
 def _slots(value: Any) -> dict[str, Any]:
     names = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
-    slots = {name: _own(value, name, _UNSET) for name in names} if names and _is_open(value) else {}
+    slots = {name: own_attribute(value, name, _UNSET) for name in names} if names and _is_open(value) else {}
     return {name: item for name, item in slots.items() if item is not _UNSET}
 
 
-def _own(value: Any, name: str, default: Any) -> Any:
+def own_attribute(value: Any, name: str, default: Any) -> Any:
     """Unlike `getattr`, this never calls a `__getattr__`."""
-    with suppress(AttributeError):
+    with suppress(AttributeError, ValueError):  # a cell may be empty
         return object.__getattribute__(value, name)
     return default
 
 
 def _cells(function: Any) -> tuple[CellType, ...]:
-    return () if package_of(function) in _CLOSED else getattr(function, "__closure__", None) or ()
+    return () if package_of(function) in CLOSED else getattr(function, "__closure__", None) or ()
 
 
 def _globals(function: Any) -> dict[str, Any]:
-    if not isinstance(function, FunctionType) or package_of(function) in _CLOSED:
+    if not isinstance(function, FunctionType) or package_of(function) in CLOSED:
         return {}
     return {name: function.__globals__[name] for name in names_in(function.__code__) & function.__globals__.keys()}
 
 
 def _contents(cell: CellType) -> Any:
-    with suppress(ValueError):  # its variable has no value yet
-        return cell.cell_contents
+    return own_attribute(cell, "cell_contents", None)

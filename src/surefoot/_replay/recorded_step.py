@@ -32,6 +32,11 @@ class RecordedStep:
         return [self.loss_fn]
 
     @property
+    def holders(self) -> Sequence[object]:
+        """The objects from whose attributes a replay takes its code and the arguments of that."""
+        return [self]
+
+    @property
     def carried(self) -> set[str]:
         """The paths of the inputs that the model has computed in an earlier step."""
         return set()

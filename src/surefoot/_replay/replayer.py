@@ -1,15 +1,17 @@
 """Decides who takes part in a replay: it communicates on no rank, or on all of them in step."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch import OutOfMemoryError, Tensor
 
 from surefoot._distributed.parallel import ParallelModel
 from surefoot._failures import failures
 from surefoot._patching import own_calls
+from surefoot._replay.iterators import iterators_kept, reaches_iterator
 from surefoot._replay.lockstep import Lockstep
 from surefoot._replay.objects import objects_kept
 from surefoot._replay.recorded_step import RecordedStep
@@ -36,13 +38,20 @@ class Replayer:
     """
 
     def __init__(self, run: ParallelModel, *, is_enabled: bool = True, seconds: float = 300.0) -> None:
-        self._run, self._is_enabled, self._settings = run, is_enabled, Settings(run, seconds)
+        self._run, self._is_enabled, self._settings = run, is_enabled, Settings(run, seconds, math.isinf(seconds))
         self._failure_level = logging.WARNING
         #: Whether a replay that all ranks asked for has met a collective.
         self.step_communicates = False
         self.is_redoing = False
-        #: Set where the process will be thrown away, so that a replay's side effects do no harm.
-        self.may_leave_traces = False
+
+    @property
+    def may_leave_traces(self) -> bool:
+        """Whether the user has asked for the replays, which then have no time limit, or the process is thrown away."""
+        return self._settings.may_leave_traces
+
+    @may_leave_traces.setter
+    def may_leave_traces(self, value: bool) -> None:
+        self._settings.may_leave_traces = value
 
     @property
     def is_running(self) -> bool:
@@ -97,6 +106,7 @@ class Replayer:
         # A sharded model keeps track of its passes in its attributes.
         parameters = [] if self._run.parallel.sharded else parameters_in(self._run.model)
         if not self._run.parallel.sharded:
+            until_backward.enter_context(iterators_kept(self._run.model, step, _refuse, lambda: self.is_redoing))
             until_backward.enter_context(attributes_kept(self._run.model, step))
         until_backward.enter_context(eager_stance)
         self.is_redoing = True
@@ -128,4 +138,12 @@ class Replayer:
             return "replays are turned off"
         if update_lands and sharding.gathers and sharding.is_flat:
             return "the model is sharded"
-        return possible_side_effect(step, self._run.model) if update_lands and not self.may_leave_traces else None
+        if self.may_leave_traces:
+            return None
+        if self._run.parallel.sharded and reaches_iterator(self._run.model, step):  # it must not stop halfway
+            return "the model is sharded, and a replay might use up items of an iterator"
+        return possible_side_effect(step, self._run.model) if update_lands else None
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise ReplayRefused(reason)

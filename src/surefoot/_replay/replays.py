@@ -33,6 +33,7 @@ class Settings:
 
     run: ParallelModel
     seconds: float
+    may_leave_traces: bool
     is_running: bool = False
     #: Whether DDP has seen a forward pass, and would take a replay's gradients for those that it waits for.
     ddp_is_waiting: bool = False
@@ -134,9 +135,13 @@ class Replays:
     def _replay(self, trial: Trial, observer: Observer | None, gradients_of: Sequence[Tensor]) -> Outcome:
         step, self._interruption = self.steps[trial.label], None
         self.count += 1
+        refuse = None if self._settings.may_leave_traces else self._refuse
         try:
             self._settings.is_running = True
-            with self._run.parallel.isolated(), sandboxed(self.model, step, self._before_operation) as sandbox:
+            with (
+                self._run.parallel.isolated(),
+                sandboxed(self.model, step, self._before_operation, refuse) as sandbox,
+            ):
                 sandbox.set_gradients_aside(gradients_of)
                 sandbox.substitute(trial.weights(self._context) if trial.weights else ())
                 loss, own = self._passes(trial, step, sandbox, observer, gradients := _GradientNorms())
@@ -214,6 +219,10 @@ class Replays:
 
     def _ask_for_graph(self, _: object) -> NoReturn:
         self._needs_graph, self._interruption = True, _NeedsGraph()
+        raise self._interruption
+
+    def _refuse(self, reason: str) -> NoReturn:
+        self._interruption = ReplayRefused(reason)
         raise self._interruption
 
     def _before_operation(self, call: Call) -> None:

@@ -22,8 +22,9 @@ from surefoot._compat.subclasses import local
 from surefoot._patching import own_calls
 from surefoot._replay.cuda_graphs import graphs_refused
 from surefoot._replay.draws import drawing_from, with_own_generator
+from surefoot._replay.iterators import Refusal, iterators_kept
 from surefoot._replay.kernel_checks import KernelChecks
-from surefoot._replay.objects import iterators_kept, objects_kept
+from surefoot._replay.objects import objects_kept
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._replay.substitutes import Substitutes, on_storage
 from surefoot._state.modules import parameters_in
@@ -221,16 +222,18 @@ def _signals_postponed() -> Iterator[None]:
 
 
 @contextmanager
-def sandboxed(model: nn.Module, step: RecordedStep, before: Callable[[Call], None]) -> Iterator[Sandbox]:
+def sandboxed(
+    model: nn.Module, step: RecordedStep, before: Callable[[Call], None], refuse: Refusal | None
+) -> Iterator[Sandbox]:
     """Allow a step, and undo it at the end, even if it raises. `before` sees each operation, and may refuse it.
 
     It undoes every in-place write by a torch operation, to any tensor, and assignments to `.data`. The parameters
-    start with no gradient, and compiled code runs eagerly.
+    start with no gradient, and compiled code runs eagerly. `refuse` is called in place of using up an iterator.
     """
     TRACING.require()
     everything = nn.ModuleList([model, *step.modules])
     with _signals_postponed(), gradients_enabled(), eager_stance, graphs_refused(), ExitStack() as undo:
-        undo.enter_context(iterators_kept(everything.modules()))
+        undo.enter_context(iterators_kept(model, step, refuse))
         undo.enter_context(assignments_undone(everything, step.code))
         undo.enter_context(drawing_from(step.rng_state))
         sandbox = Sandbox(undo, parameters_in(everything), before)

@@ -32,8 +32,8 @@ from surefoot._replay.recorded_step import RecordedStep
 from surefoot._state.modules import modules_by_name
 
 #: Their code is taken to change only tensors, the global generators, and what it is handed.
-_LIBRARIES = {"torch", "torchvision", "transformers", "timm", "peft", "accelerate", "einops", "surefoot"}
-_LIBRARIES |= {"math", "numpy", "random", "functools", "itertools", "operator", "_operator", "typing"}
+LIBRARIES = {"torch", "torchvision", "transformers", "timm", "peft", "accelerate", "einops", "surefoot"}
+LIBRARIES |= {"math", "numpy", "random", "functools", "itertools", "operator", "_operator", "typing"}
 _BUILTINS = {abs, all, any, divmod, hasattr, isinstance, len, max, min, pow, round, sorted, sum}
 _CONSTANTS = (numbers.Number, str, bytes, type(None), type(...), range, slice, enum.Enum, np.generic, np.dtype)
 _TORCH_VALUES = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Generator)
@@ -81,7 +81,7 @@ class _Reach:
     def _attributes(self, holder: object) -> Iterator[object]:
         kinds = (holder if isinstance(holder, type) else type(holder)).__mro__
         for kind in kinds:
-            if package_of(kind) not in (*_LIBRARIES, "builtins"):
+            if package_of(kind) not in (*LIBRARIES, "builtins"):
                 yield from (vars(kind)[name] for name in self._names & vars(kind).keys())
         if isinstance(holder, nn.Module):  # a library's layer calls the functions that it was given
             yield from (value for name, value in vars(holder).items() if name in self._names or callable(value))
@@ -98,7 +98,7 @@ class _Reach:
             self._visit_module(value)
         elif isinstance(value, FunctionType):
             self._visit_function(value)
-        elif isinstance(value, type) and package_of(value) not in (*_LIBRARIES, "builtins"):
+        elif isinstance(value, type) and package_of(value) not in (*LIBRARIES, "builtins"):
             self._holders.append(value)
         else:
             self._has_container |= isinstance(value, (list, set, dict, np.ndarray))
@@ -113,7 +113,7 @@ class _Reach:
 
     def _visit_function(self, function: FunctionType) -> None:
         self._visit_all(cell.cell_contents for cell in function.__closure__ or ())
-        if package_of(function) in _LIBRARIES:
+        if package_of(function) in LIBRARIES:
             return
         self._visit_all([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])
         name, codes = f"{function.__qualname__}()", [function.__code__]
@@ -141,7 +141,7 @@ def _parts(value: Any) -> list[Any]:
     if function := isinstance(value, BuiltinFunctionType) and applied_function(value):
         return [function]
     is_native = isinstance(value, (MethodDescriptorType, ClassMethodDescriptorType))
-    if is_native and package_of(value.__objclass__) in _LIBRARIES:  # Tensor.detach, Function.apply
+    if is_native and package_of(value.__objclass__) in LIBRARIES:  # Tensor.detach, Function.apply
         return []
     if isinstance(value, property):
         return [value.fget]
@@ -153,7 +153,7 @@ def _parts(value: Any) -> list[Any]:
         return []
     if type(value).__module__.startswith(("torch.distributed", "torch._C._distributed")):  # the replayer sees to those
         return hooks_on(value) if isinstance(value, Tensor) else []
-    if package_of(value) in _LIBRARIES:
+    if package_of(value) in LIBRARIES:
         if isinstance(value, Tensor):
             return hooks_on(value)
         if isinstance(value, ModuleType):
