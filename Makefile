@@ -16,7 +16,7 @@ DEVICE_TESTS := tests/tensors tests/diagnosis/test_cases.py tests/integrations/t
 CORE_TESTS := $(patsubst %,tests/guard/test_%.py,one_line skipping dropping any_optimizer compiled spikes example) \
 	tests/integrations/test_contract.py tests/compat/test_probes.py tests/diagnosis/test_trace.py \
 	tests/gradients/test_planted_bugs.py tests/distributed tests/cli/test_demo.py \
-	tests/wiring tests/preflight/test_files.py tests/preflight/test_leakage.py \
+	tests/incidents/test_run_record.py tests/wiring tests/preflight/test_files.py tests/preflight/test_leakage.py \
 	tests/diagnosis/test_kernel_checks.py tests/gpu -k "not 4-ranks"
 # Some of every layer, without the suites that train for long or start several ranks.
 QUICK_TESTS := $(patsubst %,tests/%,tensors recording diagnosis incidents logs schedules data compat wiring) \

@@ -115,6 +115,6 @@ def test_a_damaged_incident_hides_no_other(capsys):
 
 def test_an_empty_folder_is_fine_and_a_missing_one_is_not(capsys):
     assert main(["show", "."]) == 0
-    assert capsys.readouterr().out == "No incidents.\n"
+    assert capsys.readouterr().out == "No incidents.\nNo run is recorded here. Under surefoot run each one is.\n"
     assert main(["show", "incidnets"]) == 2
     assert "incidnets: No such file" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""The totals and the bad rows, in the terminal, on the page and as CSV."""
+"""The bad rows, in the terminal, on the page and as CSV."""
 
 import csv
 import io
@@ -8,14 +8,13 @@ import pytest
 
 from surefoot._cli import main
 from surefoot._incidents import IncidentStore
-from surefoot._records import Row, Totals
+from surefoot._records import Row
 from tests.data.runs import shown
 
 
 def note(*rows, **options):
     store = IncidentStore("incidents", **options)
     store.note_rows(0, rows)
-    store.note_totals("run", Totals(43, 1920, 30, 30))
 
 
 def printed_rows(capsys):
@@ -23,11 +22,11 @@ def printed_rows(capsys):
     return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
 
 
-def test_the_terminal_and_the_page_give_the_totals_and_the_items_of_a_stream(capsys):
+def test_the_terminal_and_the_page_give_the_items_of_a_stream(capsys):
     note(Row(dataset="Stream (a stream)", stream_position=21, id="u21"))
     assert main(["show", "incidents"]) == main(["report", "incidents"]) == 0
     for text in (capsys.readouterr().out, Path("report.html").read_text()):
-        for part in ("43 of 1,920 rows dropped; 30 of 30 updates made.", "item 21, once", "u21", "Stream (a stream)"):
+        for part in ("item 21, once", "u21", "Stream (a stream)"):
             assert part in text
 
 

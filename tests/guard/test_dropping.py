@@ -379,7 +379,7 @@ def test_a_class_that_the_dropped_rows_share_is_named(is_one_class):
     labels = Loop().y
     rows = (labels == 2).nonzero().flatten()[::4].tolist() if is_one_class else list(range(0, ROWS, 15))
     warnings = [each for each in Loop(rows).train(drop_samples=True).guard.incidents if each.kind == "warning"]
-    assert ["have the value 2 in" in warning.message for warning in warnings] == [True] * is_one_class
+    assert ["That value is 2." in str(warning) for warning in warnings] == [True] * is_one_class
 
 
 @pytest.mark.parametrize("loop", [Loop, BlankRows])

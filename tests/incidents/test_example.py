@@ -85,11 +85,12 @@ def test_the_commands_read_version_2(capsys):
     assert "row 41, 8 times" in Path("report.html").read_text()
 
 
-def test_version_3_opens_with_its_drops_and_totals_and_a_repeat_replays():
+def test_version_3_opens_with_its_drops_and_rows_and_a_repeat_replays():
     folder = Path(__file__).with_name("example_3")
     first, repeat = load_incidents(folder)
     assert [(each.step, each.action, each.dropped) for each in (first, repeat)] == [(0, "drop", 1), (5, "drop", 1)]
     assert [each.diagnosis.rows[0].id for each in (first, repeat)] == ["doc-5", "doc-18"]
-    assert str(*read_folder(folder).runs) == "4 of 48 rows dropped; 6 of 6 updates made"
+    contents = read_folder(folder)
+    assert (contents.bad_rows.counts, contents.errors) == ({5: 2, 18: 2}, [])
     assert not (repeat.directory / "weights.safetensors").exists()
     assert repeat.replay(Net(), lambda model, batch: model(batch["counts"])).samples == [2]

@@ -109,7 +109,7 @@ def test_the_totals_go_on_after_a_resume_and_add_up_over_runs():
     assert shown()["totals"] == {"dropped_samples": 6, "rows_seen": 384, "updates": 6, "steps": 6}
 
 
-def test_a_healthy_run_writes_no_totals():
+def test_a_healthy_run_of_a_guard_writes_nothing():
     log = new_log()
     log.counts["steps"] = log.updates = 30
     log.close()
@@ -117,7 +117,7 @@ def test_a_healthy_run_writes_no_totals():
 
 
 def test_the_summary_gives_the_totals_and_a_line_for_each_dataset():
-    summary, log = Summary(), new_log(directory=None)
+    summary, log = Summary({}), new_log(directory=None)
     summary.add("Net", log, Verdicts())
     for name in ("a", "b", "a"):
         drop = replace(on_row(5), action="drop", dropped=1)

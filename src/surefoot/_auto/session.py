@@ -49,6 +49,8 @@ def checked_options(given: dict[str, Any]) -> dict[str, Any]:
         raise TypeError(f"auto has no option {unknown[0]!r}. It takes {', '.join(names)}.")
     options: dict[str, Any] = DEFAULTS | {"drop_samples": given.get("on_fault") != "stop"} | given
     Options(**{name: value for name, value in options.items() if name not in _OBJECTS})
+    if options.get("notify"):
+        import_module("surefoot._alerts.outbox").checked_urls(options["notify"])
     return options
 
 
@@ -61,7 +63,7 @@ class Session:
     current: "Session | None" = None
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.options, self.summary = options, Summary()
+        self.options, self.summary = options, Summary(options)
         #: False in the program's child processes, most of which are not meant to train.
         self.reports_nothing_guarded = True
         self.prints_summary = True
@@ -70,6 +72,7 @@ class Session:
         self._undo = ExitStack()
         atexit.register(self._at_exit)
         self._undo.callback(atexit.unregister, self._at_exit)
+        self._undo.callback(self.summary.close)
         self._undo.callback(_PATCHES.subscribe(self))
         if "torch" in sys.modules:
             self.track_rows()
@@ -133,8 +136,7 @@ class Session:
         if self._discovery:
             self._discovery.count_last_steps()
         self.summary.close_logs()
-        is_first_rank = os.environ.get("RANK", "0") == "0" and self.summary.rank == 0
-        if is_first_rank and self.prints_summary and (self.summary or self.reports_nothing_guarded):
+        if self.summary.is_first_rank and self.prints_summary and (self.summary or self.reports_nothing_guarded):
             with suppress(OSError, ValueError):  # the program has closed a stream
                 sys.stdout.flush()
                 print(self.summary, file=sys.stderr)

@@ -1,13 +1,15 @@
 """What was guarded and what happened, in a few lines. It refers to no model."""
 
 import logging
+import os
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from surefoot._failures import failures
+from surefoot._failures import failures, ignoring_failures
 from surefoot._patching import ignore
 from surefoot._records import Row, Status, Totals, Verdicts
 from surefoot._records.rows import row_counts
@@ -15,6 +17,7 @@ from surefoot._records.text import counted, printable, short_path
 from surefoot._records.verdicts import FINITE
 
 if TYPE_CHECKING:
+    from surefoot._auto.run_records import RunRecords
     from surefoot._incidents.log import IncidentLog
 
 logger = logging.getLogger("surefoot")
@@ -29,8 +32,9 @@ _NOTHING = (
 class Summary:
     """Is false until a guard has seen a step or an incident, or has been refused."""
 
-    def __init__(self) -> None:
-        self.rank = 0
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options, self.rank = options, 0
+        self._records: RunRecords | None = None
         #: The log of each guard, by what it guards. A sweep has many under one name.
         self._logs: dict[str, list[IncidentLog]] = {}
         self._verdicts: list[Verdicts] = []
@@ -41,17 +45,35 @@ class Summary:
     def add(self, name: str, log: "IncidentLog", verdicts: Verdicts) -> None:
         self._logs.setdefault(name, []).append(log)
         self._verdicts.append(verdicts)
-        log.on_change = self.on_change
+        log.name, log.on_change = name, self.on_change
+        self._run_records().add(log, self.refusals)
 
     def runs(self) -> list["IncidentLog"]:
         """Return the logs of the guards whose optimizers have been asked for an update."""
         return [log for logs in self._logs.values() for log in logs if log.has_updated is not None]
 
     def close_logs(self) -> None:
-        """Make the totals on disk final, also those of guards that are still open."""
+        """Make the records on disk final, also those of guards that are still open."""
         for logs in self._logs.values():
             for log in logs:
                 log.close()
+        self.close()
+
+    def close(self) -> None:
+        if self._records:
+            self._records.close()
+
+    @property
+    def is_first_rank(self) -> bool:
+        dist = sys.modules.get("torch.distributed")
+        rank = dist.get_rank() if dist and dist.is_available() and dist.is_initialized() else self.rank
+        return rank == 0 and os.environ.get("RANK", "0") == "0"
+
+    def _run_records(self) -> "RunRecords":
+        from surefoot._auto.run_records import RunRecords  # imports torch
+
+        self._records = self._records or RunRecords(self._options)
+        return self._records
 
     @contextmanager
     def noting_refusal(self, name: str) -> Iterator[None]:
@@ -65,6 +87,9 @@ class Summary:
         """Say it at once too, since the end of the run is too late to do anything about it."""
         if name not in self.refusals:
             logger.warning("surefoot: %s", printable(f"{name} is not guarded: {reason}"))
+            with ignoring_failures():  # the reason may be that surefoot cannot load here
+                if self.is_first_rank:
+                    self._run_records().refuse(name, reason)
         self.refusals[name] = reason
 
     def _used(self) -> dict[str, list["IncidentLog"]]:

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from surefoot._report.page import render_page  # here, a missing extra is reported and --help works
 
     contents = read_folder(args.directory)
-    if contents.incidents or not contents.errors:
+    if not contents.is_unreadable:
         page = render_page(contents, title=args.directory.resolve().name)
         try:
             args.output.parent.mkdir(parents=True, exist_ok=True)

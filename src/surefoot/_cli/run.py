@@ -6,6 +6,7 @@ import sys
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
+from surefoot._alerts import outbox
 from surefoot._auto.launch import launch
 from surefoot._auto.session import DEFAULTS, checked_options
 from surefoot._errors import UsageError
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             kind = {"action": "append", "metavar": "KIND" if option.name == "ignore" else "URL"}
         elif option.name.endswith("directory"):
             kind = {"type": _folder, "metavar": "DIR"}
-        default = DEFAULTS.get(option.name, option.default)
+        default = f"${outbox.VARIABLE}" if option.name == "notify" else DEFAULTS.get(option.name, option.default)
         group.add_argument(f"--{option.name.replace('_', '-')}", help=f"default: {default}", **kind)
     add_program(parser)
 
@@ -61,8 +62,11 @@ def run(args: argparse.Namespace) -> int:
     """Become the program."""
     program = program_of(args, "run")
     options = {option.name: getattr(args, option.name) for option in fields(Options) if option.name in args}
+    if urls := options.pop("notify", None):  # every guard of the program reads it there
+        os.environ[outbox.VARIABLE] = " ".join(urls)
     try:
         checked_options(options)
+        outbox.check(os.environ.get(outbox.VARIABLE, ""))
     except ValueError as error:
         raise UsageError(str(error)) from None
     return launch(program, options)

@@ -9,10 +9,11 @@ from typing import Any
 from rich.console import Console
 
 from surefoot._errors import UsageError
-from surefoot._incidents import raise_together, row_to_json, to_json
+from surefoot._incidents import raise_together, row_to_json, run_to_json, to_json
 from surefoot._records import Totals
-from surefoot._records.text import printable
+from surefoot._records.text import counted, printable
 from surefoot._report.contents import Contents, read_folder
+from surefoot._report.runs import is_silent
 from surefoot._report.spreadsheet import rows_as_csv
 from surefoot._report.terminal import print_contents
 
@@ -22,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "directory", type=Path, metavar="DIR", help="a folder of incidents, or one incident's for more detail"
     )
     form = parser.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print the totals, the bad rows and the incidents as JSON")
+    form.add_argument("--json", action="store_true", help="print the runs, the bad rows and the incidents as JSON")
     form.add_argument(
         "--csv", nargs="?", const="-", metavar="FILE", help="write all bad rows as CSV, to FILE or to standard output"
     )
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         print(rows_as_csv(contents.bad_rows.most_common()), end="")
     elif args.csv is not None:
         _write_csv(contents, Path(args.csv))
-    elif contents.incidents or not contents.errors:
+    elif not contents.is_unreadable:
         print_contents(Console(), contents)
     raise_together(contents.errors)
     return 0
@@ -51,13 +52,14 @@ def _write_csv(contents: Contents, path: Path) -> None:
         path.write_text(text, encoding="ascii" if text.isascii() else "utf-8-sig")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
-    Console().out(printable(f"Wrote {path}: {count:,} bad row{'s' * (count != 1)}."), highlight=False)
+    Console().out(printable(f"Wrote {path}: {counted(count, 'bad row')}."), highlight=False)
 
 
 def _as_json(contents: Contents) -> dict[str, Any]:
     records, rows = map(to_json, contents.incidents), contents.bad_rows.most_common()
     return {
-        "totals": Totals.of_all(contents.runs)._asdict() if contents.runs else None,
+        "runs": [run_to_json(run) | {"is_silent": is_silent(run)} for run in contents.runs],
+        "totals": Totals.of_all([run.totals for run in contents.runs])._asdict() if contents.runs else None,
         "bad_rows": list(map(row_to_json, rows)),
         "bad_samples": dict(Counter(contents.bad_rows.counts).most_common()),
         "base_indices": {row.index: row.base_index for row in rows if row.base_index is not None},

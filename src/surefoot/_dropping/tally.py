@@ -59,8 +59,8 @@ class CommonValues:
             self._dropped[path] |= dropped
             self._kept[path] += kept
 
-    def take_news(self, *, shows_value: bool) -> str | None:
-        """Return, once for each entry, a clause on what the rows have in common."""
+    def take_news(self) -> tuple[str, int] | None:
+        """Return, once for each entry, a clause on what the rows have in common, and that value."""
         for path, rows in self._dropped.items():
             if path in self._reported or len(rows) < _FEWEST_ROWS:
                 continue
@@ -68,9 +68,8 @@ class CommonValues:
             chance = (kept[value] + 1) / (kept.total() + 2)
             if count >= _NEARLY_ALL * len(rows) and chance ** (count - 1) < _CHANCE:
                 self._reported.add(path)
-                shared = f"the value {value}" if shows_value else "the same value"
                 return (
-                    f"{count} of the {len(rows)} rows dropped so far have {shared} in the batch's entry {path}, which "
+                    f"{count} of the {len(rows)} rows dropped so far have one value in the batch's entry {path}, which "
                     f"may be their class, against {kept[value] / max(kept.total(), 1):.0%} of the rows kept beside them"
-                )
+                ), value
         return None

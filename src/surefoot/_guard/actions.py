@@ -67,7 +67,7 @@ class ActionRunner:
     def close(self) -> None:
         self._last_good = None
         self.diagnoser.rows.close()
-        self._state.log.close()
+        self._state.close()
         self._checks.histories.clear()
         if self._state.recovery:
             self._state.recovery.close()

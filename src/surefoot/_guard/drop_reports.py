@@ -99,8 +99,10 @@ class DropReports:
         return replace(finding, dropped=left_out.samples + int(total("samples_left_out")), left_out=left_out)
 
     def take_warning(self) -> Finding | None:
-        harm = self._common.take_news(shows_value=self._options.save_batch)
-        return Finding(kind="warning", harm=harm) if harm else None
+        if (news := self._common.take_news()) is None:
+            return None
+        harm, value = news  # a message reaches alerts and checkpoints, so it holds nothing from the data
+        return Finding(kind="warning", harm=harm, diagnosis=Diagnosis(hint=f"That value is {value}."))
 
     def _with_cause(self, step: StepState, finding: Finding) -> Finding:
         seen, checks = finding.diagnosis or Diagnosis(), self._state.checks

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot._alerts.outbox import checked_urls
 from surefoot._guard.controller import StepController
 from surefoot._guard.hooks import Hooks
 from surefoot._guard.loops import SizedWatch, Watch, guarded_step
@@ -240,3 +241,4 @@ def check_options(owner: str, options: dict[str, Any]) -> None:
     if unknown := sorted(options.keys() - defaults.keys()):
         raise TypeError(f"{owner} has no option {unknown[0]!r}. It takes {', '.join(defaults)}.")
     Options(**{option.name: options.get(option.name, defaults[option.name]) for option in fields(Options)})
+    checked_urls(options.get("notify"))

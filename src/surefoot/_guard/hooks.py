@@ -95,6 +95,7 @@ class Hooks:
         """Once no optimizer is left, undo the hooks, whose reference cycles would keep the model until a collection."""
         if not self.controller.components.optimizers:
             self._undo.close()
+            self.controller.state.close()
             recorder.clear()
 
     def close(self) -> None:

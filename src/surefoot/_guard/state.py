@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import asdict
+from multiprocessing.util import Finalize
 from typing import Any
 from weakref import ref
 
 from torch.optim import Optimizer
 
+from surefoot._alerts.alerts import Alerts
 from surefoot._checks import Checks
 from surefoot._checks.spike_window import SpikeWindow
 from surefoot._detect import Detector
@@ -32,7 +34,11 @@ class GuardState:
     def __init__(self, components: TrainingComponents, options: Options) -> None:
         self._components = components
         self.log = IncidentLog(options, components.ranks)
+        self.log.name = type(components.model).__name__
         self.log.note_frozen(components.model)
+        self._alerts = Alerts(options, self.log, is_first_rank=components.ranks.leads)
+        # For a guard that is never closed. Unlike `weakref.finalize`, this also runs when a forked worker ends.
+        self._closing = Finalize(self, self.log.close, exitpriority=0)
         self.counts = self.log.counts
         self.replayer = Replayer(components, is_enabled=options.replays > 0)
         self.checks = Checks(components, options, self.replayer)
@@ -75,6 +81,11 @@ class GuardState:
             self.detector.reset()
         self.followed = first
         return optimizer is first()
+
+    def close(self) -> None:
+        self._closing.cancel()
+        self.log.close()
+        self._alerts.run_ended()
 
     def raise_if_stopped(self) -> None:
         stop, self.stop = self.stop, None

@@ -18,10 +18,12 @@ OPTIMIZERS = "optimizers.safetensors"
 
 #: Starts the name of a folder that is being written or deleted, which readers pass over.
 PARTIAL = ".partial-"
-#: Lies beside the folders, and lists the bad rows and the totals. Ranks above 0 add a suffix.
+#: Lies beside the folders, and lists the bad rows. Ranks above 0 add a suffix.
 BAD_ROWS = "bad-rows{}.jsonl"
+#: Lies there too, one for each run.
+RUN = "run-{}.json"
 _GITIGNORE = ".gitignore"
-_OWN_NAMES = re.compile(r"step-\d+.*|bad-rows.*\.jsonl|\..*")
+_OWN_NAMES = re.compile(r"step-\d+.*|bad-rows.*\.jsonl|run-\d+-.*\.json|\..*")
 
 
 def make_ignored(directory: Path) -> bool:

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from surefoot._errors import IncidentError
+from surefoot._incidents.versioned import validated
 from surefoot._records import Diagnosis, Hint, LayerHistory, RootCause, StepMetrics
 from surefoot._records.root_cause import cause_line
 from surefoot._records.text import printable, short_path
@@ -68,6 +69,11 @@ class Incident:
     #: The folder that it is saved in.
     directory: Path | None = None
 
+    @property
+    def shown_step(self) -> int:
+        """The step as the trainer counts it."""
+        return self.step + self.first_step_number
+
     def replay(
         self,
         model: Models,
@@ -92,7 +98,7 @@ class Incident:
         else:
             in_update = self.diagnosis is not None and self.diagnosis.phase == "optimizer"
             return replay(self.directory, self.step, model, loss_fn, optimizer, batch, in_update=in_update)
-        raise IncidentError(f"Cannot replay step {self.step}: {reason}.")
+        raise IncidentError(f"Cannot replay step {self.shown_step}: {reason}.")
 
     def __str__(self) -> str:
         found, cause = self.diagnosis or Diagnosis(), self.root_cause
@@ -146,15 +152,4 @@ def to_json(incident: Incident) -> dict[str, Any]:
 
 def from_json(data: dict[str, Any]) -> Incident:
     """The inverse of `to_json`. Raises `IncidentError` for another version or a field of the wrong type."""
-    if not isinstance(data, dict) or "version" not in data:
-        raise IncidentError("it has no format version, so it is not an incident")
-    if data["version"] not in range(1, VERSION + 1):
-        raise IncidentError(
-            f"it has format version {data['version']!r:.20}, and this surefoot reads 1 to {VERSION}. "
-            "Open it with the release that wrote it, or a newer one"
-        )
-    try:
-        return _SCHEMA.validate_python(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise IncidentError(f"{'.'.join(map(str, first['loc']))} is not valid: {first['msg']}") from error
+    return validated(data, _SCHEMA, VERSION, "an incident")

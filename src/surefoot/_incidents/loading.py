@@ -1,6 +1,5 @@
 """Reading incidents back from their folders."""
 
-import json
 import logging
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from surefoot._errors import IncidentError
 from surefoot._incidents.folders import BATCH, OPTIMIZERS, PARTIAL, RECORD, SETUP, WEIGHTS
 from surefoot._incidents.incident import Incident, from_json
+from surefoot._incidents.versioned import read_json
 
 logger = logging.getLogger("surefoot")
 
@@ -20,7 +20,7 @@ _FOLDER_NAME = re.compile(r"step-\d{6,}(-rank\d+)?(-\d+)?")
 def load_incidents(directory: str | os.PathLike[str]) -> list[Incident]:
     """Return the incidents in a folder, oldest first. It may also be the folder of one incident.
 
-    A run without incidents makes no folder, so a missing one gives an empty list and a logged warning.
+    A `Guard` without incidents makes no folder, so a missing one gives an empty list and a logged warning.
     A damaged record or an unknown format version raises `IncidentError`. Tensors are read only by `replay`.
     """
     if not os.path.exists(directory):
@@ -75,13 +75,7 @@ def _is_incident(folder: Path) -> bool:
 
 def _read(folder: Path) -> tuple[str, Incident]:
     """Return the time of saving, as text that sorts, and the incident."""
-    path = folder / RECORD
-    if path.stat().st_size > _MAX_RECORD_BYTES:
-        raise IncidentError(f"it is larger than the limit of {_MAX_RECORD_BYTES // 2**20} MiB")
-    try:
-        data = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise IncidentError(f"it is truncated or is not JSON ({error})") from error
+    data = read_json(folder / RECORD, _MAX_RECORD_BYTES)
     incident = from_json(data)
     incident.directory = folder.absolute()
     return str(data.get("saved_at")), incident

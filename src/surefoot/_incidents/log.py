@@ -2,23 +2,24 @@
 
 import logging
 import os
-import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
 from surefoot._distributed.ranks import Ranks
 from surefoot._incidents.bad_rows import BadRows, row_to_json, rows_of
 from surefoot._incidents.incident import Action, Incident, Kind, StepCapture, from_json, to_json
+from surefoot._incidents.live_record import LiveRecord
+from surefoot._incidents.outcome import judge
 from surefoot._incidents.redaction import without_contents, without_previews
 from surefoot._incidents.repeats import Repeats
 from surefoot._incidents.store import IncidentStore
 from surefoot._options import Options
 from surefoot._patching import ignore
-from surefoot._records import Checkpoint, Row, StepMetrics, Totals
+from surefoot._records import Checkpoint, Row, RunRecord, StepMetrics, Totals
 
 logger = logging.getLogger("surefoot")
 
@@ -33,6 +34,11 @@ _DROPS_SAVED, _LATEST_DROPS = 10, 100
 
 _COUNTS = ("steps", "faults", "skips", "rollbacks", "divergences", "spikes", "dropped_samples")
 _LEVELS = {"record": logging.INFO, "stop": logging.ERROR}
+
+
+class Listener(Protocol):
+    def recorded(self, incident: Incident, times: int, *, is_speaker: bool) -> None:
+        """`times` counts the incidents like it, and `is_speaker` says whether this rank logs it."""
 
 
 class IncidentLog:
@@ -60,9 +66,16 @@ class IncidentLog:
         self.bad_samples = BadRows()
         self.first_step_number = 0
         self._repeats = Repeats()
-        #: Names the run's totals on disk, from its first bad row on. A resumed run goes on under the same name.
-        self._run: str | None = None
-        self._noted_totals: Totals | None = None
+        #: The model and its optimizers.
+        self.name = ""
+        self._live = LiveRecord(options.directory if ranks.leads else None, self._as_record)
+        #: Is set at the first incident, unless the run's record has been asked for before.
+        self.keeps_record = False
+        self.has_ended = False
+        #: The class of the error that ended the run, or its exit code.
+        self.ended_by: str | None = None
+        #: A weak reference: this log outlives its guard, and the user's function may hold the model.
+        self.listener: Callable[[], Listener | None] = lambda: None
         #: Whether an update has landed in this process. None until an optimizer has been asked for one.
         self.has_updated: bool | None = None
         self.is_lost = False
@@ -80,12 +93,21 @@ class IncidentLog:
     def note_update(self, *, landed: bool) -> None:
         if not self.has_updated and landed is not self.has_updated:
             self.has_updated = landed
+            self._live.write(if_changed=True)
             self.on_change(self)
 
     def note_lost(self, is_lost: bool) -> None:
         if is_lost != self.is_lost:
             self.is_lost = is_lost
             self.on_change(self)
+
+    def note_error(self, error: BaseException) -> None:
+        """Take in an exception that ends the run. Ctrl-C and a successful exit are no errors."""
+        if isinstance(error, SystemExit) and error.code not in (None, 0):
+            self.ended_by = f"exit code {error.code if isinstance(error.code, int) else 1}"
+        elif isinstance(error, Exception):
+            self.ended_by = type(error).__name__
+        self._live.write(if_changed=True)
 
     def note_checkpoint(self, path: str | os.PathLike[str], *, is_good: bool) -> None:
         """One that is not good, or has been deleted, is forgotten."""
@@ -94,6 +116,7 @@ class IncidentLog:
             self.checkpoint = Checkpoint(path, self.counts["steps"])
         elif self.checkpoint and self.checkpoint.path == path:
             self.checkpoint = None
+        self._live.write(if_changed=True)
 
     def count(self, kind: Kind, action: Action) -> None:
         for name in (f"{kind}s", f"{action}s"):
@@ -127,25 +150,46 @@ class IncidentLog:
         self._keep(incident)
         if self._store and self.wants_capture(incident):
             self._store.save(incident, capture)
-        text = str(incident) if is_news else self._repeats.note(incident, rows, incident.step + self.first_step_number)
-        if self._ranks.rank == self._speakers(incident)[0]:
+        times = 1 if is_news else self._repeats.count_of(incident) + 1
+        text = str(incident) if is_news else self._repeats.note(incident, rows)
+        if is_speaker := self._ranks.rank == self._speakers(incident)[0]:
             if self._store and rows:
                 self._store.note_rows(incident.step, rows)
             if text:
                 logger.log(_LEVELS.get(incident.action, logging.WARNING), "%s", text)
-        if rows or incident.dropped:
-            self._run = self._run or uuid.uuid4().hex
-            # For a run that is killed. This step may not have been counted yet.
-            self._note_totals()
+        self.keeps_record = True
+        self._live.write(if_changed=True)
+        if listener := self.listener():
+            listener.recorded(incident, times, is_speaker=is_speaker)
 
     def close(self) -> None:
-        """Bring the totals on disk up to date, if the run has had bad rows. It may be called again."""
-        self._note_totals()
+        """Make the run's record final. It may be called again."""
+        self.has_ended = True
+        self._live.write()
 
-    def _note_totals(self) -> None:
-        if self._store and self._run and self._ranks.leads and self.totals != self._noted_totals:
-            self._noted_totals = self.totals
-            self._store.note_totals(self._run, self.totals)
+    def _as_record(self) -> RunRecord | None:
+        """Return None if there is nothing to keep. Another thread may call this."""
+        if not (self.keeps_record and (self.incidents or self.has_updated is not None)):
+            return None
+        counts, checkpoint = self.counts, self.checkpoint
+        if checkpoint and not ("://" in checkpoint.path or os.path.exists(checkpoint.path)):
+            checkpoint = None
+        outcome, reason = judge(self)
+        return self._live.record(
+            self.name,
+            outcome,
+            reason=reason,
+            has_ended=self.has_ended,
+            steps=counts["steps"],
+            updates=self.updates,
+            skips=counts["skips"],
+            rollbacks=counts["rollbacks"],
+            warnings=sum(incident.action == "warn" for incident in tuple(self.incidents)),
+            dropped_samples=counts["dropped_samples"],
+            rows_seen=self.rows_seen,
+            last_good_checkpoint=checkpoint.path if checkpoint else None,
+            checkpoint_step=checkpoint.step if checkpoint else None,
+        )
 
     def _count_rows(self, incident: Incident, rows: Sequence[Row]) -> None:
         assert incident.diagnosis
@@ -175,13 +219,15 @@ class IncidentLog:
             "incidents": [to_json(without_previews(incident)) for incident in incidents],
             "bad_samples": {str(index): count for index, count in self.bad_samples.counts.items()},
             "bad_rows": [row_to_json(without_contents(row)) for row in self.bad_samples],
-            "run": self._run,
+            "run": self._live.latest_id,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = _defaults_for(state) | state
         self.counts.update(dict.fromkeys(_COUNTS, 0) | state["counts"])
-        self.rows_seen, self.updates, self._run = state["rows_seen"], state["updates"], state["run"]
+        self.rows_seen, self.updates = state["rows_seen"], state["updates"]
+        self._live.resume(state["run"])
+        self.keeps_record |= bool(state["run"])
         self.history = deque((StepMetrics(*metrics) for metrics in state["readings"]), maxlen=_HISTORY_STEPS)
         self.incidents[:] = map(from_json, state["incidents"])
         self.bad_samples = BadRows(Row(**row) for row in state["bad_rows"])

@@ -32,12 +32,12 @@ class Repeats:
         seen = self._seen.get(repeat_key(incident))
         return seen.count if seen and (not incident.root_cause or incident.root_cause.kind in seen.causes) else 0
 
-    def note(self, incident: Incident, rows: Sequence[Row], shown_step: int) -> str | None:
+    def note(self, incident: Incident, rows: Sequence[Row]) -> str | None:
         """Count an incident, and return the text to log for it, if any."""
         if (key := repeat_key(incident)) is None:
             return str(incident)
         is_new = self.count_of(incident) == 0
-        seen = self._seen.setdefault(key, _Seen(shown_step))
+        seen = self._seen.setdefault(key, _Seen(incident.shown_step))
         has_new_row = not all(map(seen.rows.failures_of, rows))
         seen.count += 1
         seen.causes |= {incident.root_cause.kind} if incident.root_cause else set()

@@ -1,11 +1,10 @@
-"""The file beside the incidents that lists every bad row, and each run's totals. No limit applies to it."""
+"""The file beside the incidents that lists every bad row. No limit applies to it."""
 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -13,47 +12,28 @@ from surefoot._errors import IncidentError
 from surefoot._incidents.bad_rows import BadRows, count_rows, row_to_json
 from surefoot._incidents.folders import BAD_ROWS, make_ignored
 from surefoot._incidents.incident import Incident
-from surefoot._records import Row, Totals
+from surefoot._records import Row
 
 
 @dataclass
 class _Line:
     #: Version 2 has pairs of an index and the index under a Subset.
     rows: list[Row | tuple[int, int | None]]
-    run: str | None = None
-    totals: Totals = field(default_factory=Totals)
 
 
 _LINE = TypeAdapter(_Line)
 
 
-class Listing(NamedTuple):
-    """A folder's bad rows, the latest totals of each run, and an error for each file that is damaged."""
-
-    rows: BadRows
-    totals: list[Totals]
-    errors: list[IncidentError]
-
-
 def append_rows(path: Path, step: int, rows: Sequence[Row]) -> None:
-    _append(path, {"step": step, "rows": list(map(row_to_json, rows))})
-
-
-def append_totals(path: Path, run: str, totals: Totals) -> None:
-    _append(path, {"rows": [], "run": run, "totals": totals._asdict()})
-
-
-def _append(path: Path, line: dict[str, object]) -> None:
     if not path.exists():
         make_ignored(path.parent)
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(line) + "\n")
+        file.write(json.dumps({"step": step, "rows": list(map(row_to_json, rows))}) + "\n")
 
 
-def read_listing(directory: Path, incidents: Sequence[Incident]) -> Listing:
-    """Return what the files of all ranks list, with the rows of the folder's `incidents`."""
+def read_listing(directory: Path, incidents: Sequence[Incident]) -> tuple[BadRows, list[IncidentError]]:
+    """Return what the files of all ranks list, with the rows of the folder's `incidents`, and the damaged files."""
     listed, errors = BadRows(), []
-    totals: dict[str, Totals] = {}
     for path in sorted(directory.glob(BAD_ROWS.format("*"))):
         try:
             texts = re.split(rb"\r\n?|\n", path.read_bytes())
@@ -64,15 +44,13 @@ def read_listing(directory: Path, incidents: Sequence[Incident]) -> Listing:
         for line in filter(None, lines.values()):
             for row in line.rows:
                 listed.add(row if isinstance(row, Row) else Row(index=row[0], base_index=row[1]))
-            if line.run is not None:
-                totals[line.run] = line.totals
         # A live run may not have finished the last line.
         if damaged := [number for number, line in lines.items() if line is None and number < len(texts)]:
             errors.append(IncidentError(f"Cannot read line {damaged[0]} of {path}: it is damaged."))
     # Incidents that were moved away from those files still know their own rows.
     for row in count_rows(incidents):
         listed.add(row, max((row.failures or 0) - listed.failures_of(row), 0))
-    return Listing(listed, list(totals.values()), errors)
+    return listed, errors
 
 
 def _parse(text: bytes) -> _Line | None:

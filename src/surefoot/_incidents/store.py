@@ -18,7 +18,7 @@ from surefoot._incidents import folders, rows_file
 from surefoot._incidents.folders import BAD_ROWS, BATCH, OPTIMIZERS, RECORD, SETUP, WEIGHTS
 from surefoot._incidents.incident import Incident, StepCapture, repeat_key, to_json
 from surefoot._incidents.redaction import without_batch_values, without_contents
-from surefoot._records import Row, Totals
+from surefoot._records import Row
 
 if TYPE_CHECKING:
     from torch import nn
@@ -75,7 +75,7 @@ class IncidentStore:
         warning. Older incidents make room only once this one is safely written, and one that is deleted has its
         `directory` set back to None.
         """
-        with _warning_on_failure(f"save the incident of step {incident.step} in {self._directory}"):
+        with _warning_on_failure(f"save the incident of step {incident.shown_step} in {self._directory}"):
             self._add(incident, capture)
         with _warning_on_failure(f"delete old incidents from {self._directory}"):
             self._prune()
@@ -92,11 +92,6 @@ class IncidentStore:
         with _warning_on_failure(f"note the bad rows of step {step} in {self._directory}"):
             rows_file.append_rows(self._rows_file, step, rows if self._save_batch else [*map(without_contents, rows)])
 
-    def note_totals(self, run: str, totals: Totals) -> None:
-        """Append a run's totals to that file. It never raises."""
-        with _warning_on_failure(f"note the run's totals in {self._directory}"):
-            rows_file.append_totals(self._rows_file, run, totals)
-
     def _add(self, incident: Incident, capture: StepCapture | None) -> None:
         record = self._record(incident)
         if len(record) > self._max_bytes:
@@ -112,10 +107,10 @@ class IncidentStore:
             folders.flush(draft / RECORD)
             for name, archive in archives.items():
                 if name in files:
-                    with _warning_on_failure(f"write {name} for step {incident.step}"):
+                    with _warning_on_failure(f"write {name} for step {incident.shown_step}"):
                         archive.write(draft / name)
             entry.sizes = {name: (draft / name).stat().st_size for name in files if (draft / name).exists()}
-            incident.directory = folders.publish(draft, f"step-{incident.step:06d}{self._suffix}")
+            incident.directory = folders.publish(draft, f"step-{incident.shown_step:06d}{self._suffix}")
         self._entries.append(entry)
 
     def _record(self, incident: Incident) -> bytes:
@@ -132,7 +127,7 @@ class IncidentStore:
 
         left_out: dict[str, int] = {}
         checksum, earlier = None, self._saved_weights(incident)
-        with _warning_on_failure(f"check the weights for step {incident.step}"):
+        with _warning_on_failure(f"check the weights for step {incident.shown_step}"):
             left_out = replay.unchanged_frozen(capture.model, self._frozen)
             checksum = replay.weights_checksum(capture.model, left_out)
         parts: dict[str, Callable[[], Any]] = {
@@ -146,7 +141,7 @@ class IncidentStore:
                 parts[OPTIMIZERS] = lambda: replay.optimizers_tree(capture.model, capture.optimizers)
         archives = {}
         for name, read in parts.items():
-            with _warning_on_failure(f"prepare {name} for step {incident.step}"):
+            with _warning_on_failure(f"prepare {name} for step {incident.shown_step}"):
                 if (tree := read()) is not None:
                     archives[name] = Archive(tree)
         return archives, checksum

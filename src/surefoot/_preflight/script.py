@@ -12,6 +12,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from surefoot._alerts import outbox
 from surefoot._auto import auto
 from surefoot._patching import PatchGroup, around
 from surefoot._preflight.clock import Clock
@@ -59,6 +60,7 @@ class Script:
         self._training_process: int | None = None
         self._error: str | None = None
         self._has_failed = False
+        outbox.is_enabled = False
         self._session = auto(directory=None, ignore=settings.ignore)
         self._session.prints_summary = False
         atexit.register(self._at_exit)  # after `auto`, so that it runs before that closes the guards

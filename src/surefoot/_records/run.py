@@ -8,6 +8,9 @@ from surefoot._records.totals import Totals
 
 Outcome = Literal["healthy", "warned", "recovered", "lost"]
 
+#: The longest time between two writes of a running run's record.
+WRITE_SECONDS = 30
+
 
 class Checkpoint(NamedTuple):
     """A checkpoint, and how many steps had been taken when it was saved."""

@@ -1,12 +1,13 @@
-"""What there is to show of a folder: its incidents with their repeats grouped, and its bad rows."""
+"""What there is to show of a folder: its runs, its incidents with their repeats grouped, and its bad rows."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from surefoot._errors import IncidentError
-from surefoot._incidents import BadRows, Incident, load_readable, read_listing, repeat_key
-from surefoot._records import Totals
+from surefoot._incidents import BadRows, Incident, load_readable, read_listing, read_runs, repeat_key
+from surefoot._records import RunRecord
 
 
 class Contents(NamedTuple):
@@ -15,8 +16,16 @@ class Contents(NamedTuple):
     incidents: Sequence[Incident]
     bad_rows: BadRows = BadRows()
     errors: Sequence[IncidentError] = ()
-    #: The totals of each run that had bad rows.
-    runs: Sequence[Totals] = ()
+    #: Oldest first.
+    runs: Sequence[RunRecord] = ()
+
+    @property
+    def is_unreadable(self) -> bool:
+        return bool(self.errors) and not (self.incidents or self.runs)
+
+    def as_shown(self) -> "Contents":
+        """Return them with every step counted as in the messages."""
+        return self._replace(incidents=list(map(_renumbered, self.incidents)))
 
     @property
     def groups(self) -> list[list[Incident]]:
@@ -44,8 +53,21 @@ class Contents(NamedTuple):
 def read_folder(directory: Path) -> Contents:
     """Return what opens. Raises `IncidentError` if the folder itself does not."""
     incidents, errors = load_readable(directory)
-    listing = read_listing(directory, incidents)
-    return Contents(incidents, listing.rows, errors + listing.errors, listing.totals)
+    (rows, row_errors), (runs, run_errors) = read_listing(directory, incidents), read_runs(directory)
+    return Contents(incidents, rows, errors + row_errors + run_errors, runs)
+
+
+def _renumbered(incident: Incident) -> Incident:
+    shift, layers = incident.first_step_number, incident.layers
+    return replace(
+        incident,
+        step=incident.shown_step,
+        first_step_number=0,
+        onset=None if incident.onset is None else incident.onset + shift,
+        restored_step=None if incident.restored_step is None else incident.restored_step + shift,
+        history=tuple(metrics._replace(step=metrics.step + shift) for metrics in incident.history),
+        layers=layers and replace(layers, steps=tuple(step + shift for step in layers.steps)),
+    )
 
 
 def _cause(incident: Incident) -> str | None:

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from surefoot._records.diagnosis import about_rows
 from surefoot._records.text import printable, short_path
-from surefoot._report import tables
+from surefoot._report import runs, tables
 from surefoot._report.contents import Contents
 from surefoot._report.plots import plot_history, plot_layers
 
@@ -29,10 +29,13 @@ def render_page(contents: Contents, *, title: str) -> str:
         "dedent": _dedent,
         "short_path": short_path,
     }
+    contents = contents.as_shown()
     incidents = contents.incidents
     earlier = {id(incident): incidents[:index] for index, incident in enumerate(incidents)}
     plots = [(plot_history(first, earlier[id(first)]), plot_layers(first)) for first, *_ in contents.groups]
-    return environment.get_template("page.html").render(title=title, contents=contents, plots=plots, tables=tables)
+    return environment.get_template("page.html").render(
+        title=title, contents=contents, plots=plots, tables=tables, runs=runs
+    )
 
 
 def _visible(value: object) -> object:

@@ -7,9 +7,9 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from surefoot._incidents import Incident, count_rows
-from surefoot._records import Diagnosis, RootCause, TensorSummary, Totals
+from surefoot._records import Diagnosis, RootCause, TensorSummary
 from surefoot._records.rows import row_counts, times
-from surefoot._records.text import numbered
+from surefoot._records.text import counted, numbered
 from surefoot._report.contents import Contents
 
 _MAX_BAD_ROWS = 50
@@ -33,15 +33,9 @@ class Table(NamedTuple):
 
 
 def tally(incidents: Sequence[Incident]) -> str:
-    """Count by kind: "3 faults, 1 spike"."""
+    """Count the saved incidents by kind: "3 faults, 1 spike"."""
     counts = Counter(incident.kind for incident in incidents)
-    return ", ".join(f"{n} {kind}{'s' * (n > 1)}" for kind, n in counts.items()) or "no incidents"
-
-
-def totals(contents: Contents) -> str | None:
-    """Say how many rows were dropped and how many updates were made."""
-    runs = contents.runs
-    return f"{Totals.of_all(runs)}{f', in {len(runs):,} runs' * (len(runs) > 1)}." if runs else None
+    return ", ".join(counted(n, kind) for kind, n in counts.items()) or "no incidents"
 
 
 def overview(groups: Sequence[Sequence[Incident]]) -> Table:
@@ -58,7 +52,7 @@ def overview(groups: Sequence[Sequence[Incident]]) -> Table:
         )
         for first, *repeats in groups
     ]
-    return _table(("Step", "Kind", "Action", "Cause", "Origin", "Dataset rows", "Samples"), rows)
+    return table_of(("Step", "Kind", "Action", "Cause", "Origin", "Dataset rows", "Samples"), rows)
 
 
 def cause_name(cause: RootCause) -> str:
@@ -90,7 +84,7 @@ def bad_rows(contents: Contents) -> Table:
     ]
     if (more := len(contents.bad_rows) - _MAX_BAD_ROWS) > 0:
         rows.append((f"and {more:,} more: see surefoot show --csv", "", "", "", ""))
-    return _table(("Failures", "Row under the Subset", "Id", "Contents", "Dataset"), rows)
+    return table_of(("Failures", "Row under the Subset", "Id", "Contents", "Dataset"), rows)
 
 
 def facts(incident: Incident) -> dict[str, str]:
@@ -128,13 +122,13 @@ def spread(diagnosis: Diagnosis, *, with_source: bool = True) -> Table:
         )
         for hop in diagnosis.spread
     ]
-    return _table(("Operation", "Phase", "Bad values", "Module", "Line", "Source"), rows)
+    return table_of(("Operation", "Phase", "Bad values", "Module", "Line", "Source"), rows)
 
 
 def tensors(summaries: Sequence[TensorSummary]) -> Table:
     """Each tensor's state and the range of its finite values."""
     rows = [(s.name, s.status, str(list(s.shape)), s.dtype, _number(s.minimum), _number(s.maximum)) for s in summaries]
-    return _table(("Tensor", "State", "Shape", "Type", "Minimum", "Maximum"), rows)
+    return table_of(("Tensor", "State", "Shape", "Type", "Minimum", "Maximum"), rows)
 
 
 def by_health(diagnosis: Diagnosis) -> tuple[list[TensorSummary], list[TensorSummary]]:
@@ -143,7 +137,7 @@ def by_health(diagnosis: Diagnosis) -> tuple[list[TensorSummary], list[TensorSum
     return suspect, [s for s in diagnosis.tensors if not (s.bad or s.error)]
 
 
-def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Table:
+def table_of(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> Table:
     """Leave out the columns that are empty throughout."""
     used = [column for column in range(len(headings)) if any(row[column] for row in rows)]
     return Table(tuple(headings[c] for c in used), [tuple(row[c] for c in used) for row in rows])

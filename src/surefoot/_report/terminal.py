@@ -9,19 +9,26 @@ from rich.text import Text
 
 from surefoot._records import Diagnosis
 from surefoot._records.text import printable
-from surefoot._report import tables
+from surefoot._report import runs, tables
 from surefoot._report.contents import Contents
 
 _MAX_TENSORS = 20
+_COLORS = {"healthy": "green", "recovered": "blue", "warned": "yellow", "lost": "red"}
 
 
 def print_contents(console: Console, contents: Contents) -> None:
-    """Print an overview, the bad rows and each incident; for a single incident, also its tensors."""
+    """Print the runs, an overview, the bad rows and each incident; for a single incident, also its tensors."""
+    contents = contents.as_shown()
     incidents, groups = contents.incidents, contents.groups
+    for run in contents.runs[-1:]:
+        console.print(_text(runs.headline(run)), style=f"bold {_COLORS[run.outcome]}", soft_wrap=True)
+        console.print(_text(indent("\n".join(runs.details(run)), "  ")), soft_wrap=True)
+        console.print()
+    _print_table(console, runs.earlier(contents.runs), "Earlier runs")
     if len(incidents) != 1:
         console.print(_text(f"{tables.tally(incidents).capitalize()}."))
-    if totals := tables.totals(contents):
-        console.print(_text(totals), soft_wrap=True)
+    if not (incidents or contents.runs):
+        console.print(runs.NONE, highlight=False, soft_wrap=True)
     if len(groups) > 1:
         if main := contents.main:
             console.print(_text(f"{main.message}\n{indent(str(main.root_cause), '  ')}"), soft_wrap=True)
