@@ -31,7 +31,7 @@ class RunRecord:
     script: str
     host: str
     #: "running" until the run has ended or is lost.
-    verdict: Literal["running"] | Outcome
+    verdict: Literal["running", Outcome]
     #: The verdict if the run had ended when this was written, and what it rests on.
     outcome: Outcome
     reason: str | None = None
