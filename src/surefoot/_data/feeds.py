@@ -10,6 +10,7 @@ from surefoot._compat.dispatch import is_dense
 from surefoot._data.matching import is_copy
 from surefoot._failures import ignoring_failures
 from surefoot._patching import own_calls
+from surefoot._tensors.mapped import is_mapped
 from surefoot._tensors.trees import parse_batch
 
 # Frameworks fetch a few batches ahead.
@@ -43,7 +44,8 @@ class Feeds:
     def batch_delivered(self, iterator: Any, number: int, index: Any, batch: Any) -> None:
         if not own_calls.depth:
             with ignoring_failures():  # a batch that cannot be read is not noted
-                self._recent.append(Feed(loader_parts(iterator), sampled_rows(iterator), index, tensors_of(batch), {}))
+                tensors = {path: t.clone() if is_mapped(t) else t for path, t in tensors_of(batch).items()}
+                self._recent.append(Feed(loader_parts(iterator), sampled_rows(iterator), index, tensors, {}))
 
     def find(self, inputs: Any) -> Feed | None:
         """Return the recent batch that has the most of these inputs."""

@@ -14,6 +14,7 @@ from surefoot._compat.dataloader import LOADER_PATCHES, LoaderParts, loader_part
 from surefoot._data.collation import keeps_order
 from surefoot._data.rereading import Rereader
 from surefoot._failures import ignoring_failures
+from surefoot._tensors.mapped import is_mapped
 from surefoot._tensors.trees import parse_batch
 
 _MAX_FETCHES = 256
@@ -52,6 +53,10 @@ class Fetch:
         if self.source.has_workers and tensor.is_shared():
             if tensor.nbytes > _MAX_COPIED_BYTES:
                 self.shared.append(tensor)
+                return
+            tensor = tensor.clone()
+        elif is_mapped(tensor):
+            if tensor.nbytes > _MAX_KEPT_BYTES:
                 return
             tensor = tensor.clone()
         self.kept[path] = tensor

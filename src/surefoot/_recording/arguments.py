@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from surefoot._recording.calls import Value
 from surefoot._tensors import trees
+from surefoot._tensors.mapped import is_mapped
 
 _ARRAYS = (Tensor, Value, np.ndarray)
 _PLAIN = frozenset({int, float, bool, str, type(None), type(...), slice, torch.dtype, torch.device, torch.Size})
@@ -38,6 +39,8 @@ def replace_arrays(node: Any, replace: Callable[[Any], Any], depth: int = _OBJEC
                 item = replace(item) if isinstance(item, _ARRAYS) else replace_arrays(item, replace, depth)
             items.append(item)
         return dict(zip(node, items, strict=True)) if kind is dict else kind(items)
+    if kind is memoryview:
+        return trees.copy_leaf(node) if is_mapped(node) else node
     if isinstance(node, _CLOSED) or not depth or hasattr(kind, "__del__"):  # a copy's finalizer would harm it
         return node
     found: list[Any] = []

@@ -19,11 +19,13 @@ from surefoot._compat.module_tables import child_table, parameter_table
 from surefoot._compat.subclasses import dispatches_itself
 from surefoot._recording.frames import Stack
 from surefoot._state.rng import RNGState
+from surefoot._tensors.mapped import is_mapped
 
 #: A copy of this size costs little beside the step that uses it. A larger tensor is held as it is.
 COPY_LIMIT = 4 * 2**20
 #: A few recordings of earlier steps are kept, and each may keep alive a data set of this size.
 LARGEST_OWN_DATA_SET = 16 * 2**20
+_LARGEST_MAPPED_COPY = 64 * 2**20
 _numbers = count()
 
 
@@ -112,11 +114,15 @@ class Value:
         self.requires_grad: bool = getattr(array, "requires_grad", False)
 
     def keep(self, array: Any, limit: float) -> None:
-        """Hold the contents without their autograd graph, as a copy if they are at most `limit` bytes."""
+        """Hold the contents without their autograd graph, as a copy if they are at most `limit` bytes, or mapped."""
         is_tensor = isinstance(array, Tensor)
         self.nbytes = array.numel() * array.element_size() if is_tensor else array.nbytes
         is_wrapper = is_tensor and type(array) is not Tensor and dispatches_itself(type(array))
         self.is_copy = self.nbytes <= limit and not is_wrapper
+        if not self.is_copy and is_mapped(array):
+            if self.nbytes > _LARGEST_MAPPED_COPY:
+                raise ValueError("a part of a mapped file can be neither held nor copied")
+            self.is_copy = True
         if not is_tensor:
             self.kept = array.copy() if self.is_copy else array
             return

@@ -19,6 +19,7 @@ from surefoot._recording.calls import COPY_LIMIT, DETACHING, LARGEST_OWN_DATA_SE
 from surefoot._recording.frames import current_stack
 from surefoot._recording.recording import Batch, Recording
 from surefoot._state.rng import RNGState
+from surefoot._tensors.mapped import is_mapped
 
 # A GAN's generator runs before the discriminator's backward passes, and is trained after them.
 _PASSES_REMEMBERED = 3
@@ -28,6 +29,7 @@ _PASSES_UNNEEDED = 3
 _MAX_BYTES, _MAX_DETACHED = 64 * 2**20, 256
 # An input that is about to be changed is worth a larger copy. A buffer that is filled row by row is not.
 _COPY_LIMITS = {Kind.WRITE: 64 * COPY_LIMIT, Kind.ASSIGN: COPY_LIMIT // 16, Kind.SELECT: -1}
+_TAKING = (Kind.SELECT, Kind.SOURCE, Kind.MOVE)
 _call, _site = attrgetter("call"), attrgetter("site")
 
 
@@ -197,6 +199,9 @@ class Tape:
             self._forget(since_pass=-math.inf, keeps_inputs=True)
         if kind is Kind.COLLECTIVE or (kind is Kind.ASSIGN and all(map(self._is_data, arrays_in(args)))):
             self.forget(arrays_in(args) if kind is Kind.COLLECTIVE else args[:1])
+            return None
+        # What is taken from a mapped file is copied when it is used, and the rest of the file never.
+        if kind in _TAKING and args and id(args[0]) not in self._entries and is_mapped(args[0]):
             return None
         call = Call(function, kind, current_stack(), self._pass, running.site)
         operands: Operands = []

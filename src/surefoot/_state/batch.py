@@ -8,6 +8,7 @@ from typing import Any
 from surefoot._compat.attributes import tensor_versions
 from surefoot._failures import failures
 from surefoot._state.rng import RNGState
+from surefoot._tensors.mapped import is_mapped
 from surefoot._tensors.trees import batch_tensors, copy_batch
 
 logger = logging.getLogger("surefoot")
@@ -18,7 +19,8 @@ _MAX_FIRST_CLONE_BYTES = 32 * 2**20
 class KeptBatch:
     """A copy of a batch's containers, with the RNG state at its arrival.
 
-    Its tensors are cloned only until the `previous` batch shows that the loop does not write to them.
+    Its tensors are cloned only until the `previous` batch shows that the loop does not write to them, or if they
+    lie in a mapped file.
     """
 
     def __init__(self, batch: Any, previous: "KeptBatch | None") -> None:
@@ -32,6 +34,8 @@ class KeptBatch:
             #: Roughly the memory that it keeps alive.
             self.nbytes = sum(tensor.element_size() * tensor.numel() for tensor in self._tensors)
             self.is_on_device = not all(map(attrgetter("is_cpu"), self._tensors))
+            if any(map(is_mapped, self._tensors)):
+                self._is_cloned, self._tensors = True, []
             self._is_cloned |= previous is None and self.nbytes <= _MAX_FIRST_CLONE_BYTES
             self._copy = copy_batch(batch) if self._is_cloned else copy_batch(batch, lambda _, tensor: tensor)
         except failures():

@@ -225,9 +225,11 @@ def copy_batch(batch: Any, copy_tensor: Callable[[str, torch.Tensor], Any] | Non
 
 
 def copy_leaf(leaf: Any) -> Any:
-    """Copy a tensor, an array, a random number generator or a plain list. Return anything else as it is."""
+    """Copy a tensor, an array, a memoryview, a random number generator or a plain list. Return the rest as it is."""
     if isinstance(leaf, torch.Generator):
         return leaf.clone_state()
+    if type(leaf) is memoryview:
+        return np.array(leaf).data
     if type(leaf) is list:
         return list(map(copy_leaf, leaf)) if leaf and type(leaf[0]) is list else leaf.copy()
     return copy.deepcopy(leaf) if isinstance(leaf, _RNGS) else _clone_leaf(leaf)
