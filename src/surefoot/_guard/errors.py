@@ -63,7 +63,7 @@ class Errors:
         if own_calls.depth:
             return
         if ends_run:
-            phases.state.log.note_error(error)
+            self._phases.state.log.note_error(error)
         with recorder.paused():
             if not isinstance(error, Exception):
                 self._phases.interrupted()
