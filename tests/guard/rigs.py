@@ -21,6 +21,9 @@ FAULTS = ("input", "forward", "backward", "buffer", "infinite_gradient")
 class Net(nn.Module):
     """Has statistics and dropout, so that a careless skip or replay shows."""
 
+    #: As in a norm layer, so that a bad `level` is a fault, and is not simply put back.
+    track_running_stats = True
+
     def __init__(self):
         super().__init__()
         self.inp = nn.Linear(6, 8)

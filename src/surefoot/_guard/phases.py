@@ -18,6 +18,7 @@ from surefoot._checks import When, nonfinite
 from surefoot._checks.history import History
 from surefoot._guard.actions import ActionRunner
 from surefoot._guard.backup import StepBackup
+from surefoot._guard.buffer_repairs import BufferRepairs
 from surefoot._guard.drops import Drops
 from surefoot._guard.lone_steps import LoneSteps
 from surefoot._guard.policy import Decision
@@ -68,6 +69,7 @@ class Phases:
         self.actions = ActionRunner(components, options, self.state)
         self.warnings = UsageWarnings(components, options)
         self.backup = StepBackup(components)
+        self._buffers = BufferRepairs(components.buffers, options, self.actions)
         self.lone = LoneSteps(components, options, self.state)
         self.pre_clip = PreClipMonitor(components)
         self._finite = FiniteMonitor(components)
@@ -291,6 +293,7 @@ class Phases:
         step.stats = stats = self._finite.judge(step, optimizer, slots, final=final)
         finding, is_fault = None, False
         if stats.suspicious or stats.has_bad_value or stats.overflow:
+            repaired = self._buffers.repair(step, stats)
             finding = next(iter(self.checks.run(When.NOT_FINITE, step, history)), None)
             is_fault = finding is not None and finding.kind == "fault" and not self._is_routine_overflow(finding, stats)
             may_redo = (is_fault or stats.overflow) and not ends and step.phase is ACCUMULATING
@@ -298,6 +301,7 @@ class Phases:
                 return self._check(optimizer, history, overflow=overflow)
             if (stats.suspicious or stats.has_bad_value) and not is_fault:
                 step.stats = stats = stats._replace(metrics=_finite_part(stats))
+                self._buffers.warn(repaired)
         if drops and optimizer and (dropped := drops.settle(step, slots, is_applied=not (is_fault or stats.overflow))):
             if dropped.dropped:
                 self._dropped = dropped if is_followed else None

@@ -31,6 +31,8 @@ from surefoot._tensors.trees import join
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 _FIRST_MASK_TEST, _MASK_TEST_INTERVAL = 3, 100
 _SMALLEST_MASK = 1024
+# Beside an infinity, a value that has grown past this shows that an outlier has gone into the statistics.
+_HUGE = 1e12
 _layout = attrgetter("shape", "dtype", "device", "layout")
 _table, _key, _copies, _overflows = map(attrgetter, ("table", "key", "copies", "overflows"))
 
@@ -46,8 +48,8 @@ class _SavedBuffer:
         self.was_lazy = False
         #: Whether the copies' square sum is not finite, as a mask's is not. None until that has been read.
         self.overflows: bool | None = None
-        #: Whether it held NaN when it was first seen, so that it may.
-        self.began_with_nan: bool | None = None
+        #: Whether it may hold NaN: it did when it was first seen, or in a step that was healthy all the same.
+        self.may_hold_nan: bool | None = None
         self._layouts: list[Any] = []
         #: Set for a large mask, which need not be copied again while this stays the same.
         self.mask_version: object = None
@@ -72,6 +74,25 @@ class _SavedBuffer:
     def was_reshaped(self) -> bool:
         live = self.live()
         return [part.shape for part in ([] if live is None else plain_parts(live))] != [c.shape for c in self.copies]
+
+    def is_of_norm_layer(self) -> bool:
+        return hasattr(self.module, "track_running_stats") or "num_batches_tracked" in self.table  # if traced
+
+    def has_become_huge(self) -> bool:
+        live = self.live()
+        return live is not None and _largest_finite(self.copies) <= _HUGE < _largest_finite([live])
+
+    def repair(self, buffer: Tensor | None) -> None:
+        """Give the saved values to the elements that are not finite. The others keep their update."""
+        live = self.live()
+        if live is None or not (_is_simple(live) and _layout(live) == _layout(self.copies[0])):
+            self.restore(buffer)
+            return
+        repaired = torch.where(live.isfinite(), live.detach(), self.copies[0])
+        if live is buffer:
+            overwrite(live, repaired)
+        else:  # the model has assigned a tensor that the loop may have too
+            self.table[self.key] = repaired
 
     def restore(self, buffer: Tensor | None) -> None:
         """Put back the object that the module held when it was saved, with its values."""
@@ -218,8 +239,36 @@ class SavedBuffers:
 
     def damaged(self) -> list[tuple[str, Tensor]]:
         """Return the buffers that had gained a NaN before `save`. An infinity may have been set on purpose."""
-        copies = [(saved.name, copy) for saved in self._saved if saved.began_with_nan is False for copy in saved.copies]
+        copies = [(saved.name, copy) for saved in self._saved if saved.may_hold_nan is False for copy in saved.copies]
         return [(name, copy) for name, copy in nonfinite_among(copies) if has_nan(copy)]
+
+    def accept_the_rest(self) -> list[str]:
+        """Take as harmless what `repair` has left, and any NaN from before `save`. Return those buffers' names."""
+        names, resized = dict(self.damaged()), self._repairable()
+        for saved in resized:  # the model may remember the new size, so it becomes the state to go back to
+            self._held[saved] = saved.live()
+            saved.parts_to_copy(saved.live())
+            self._set_masks_apart()
+        accepted = resized + [saved for saved in self._saved if saved.name in names and not saved.is_of_norm_layer()]
+        for saved in accepted:
+            saved.may_hold_nan, saved.overflows = True, None
+        return [saved.name for saved in accepted]
+
+    def repair(self) -> list[str]:
+        """Put back the buffers that are newly not finite, where they keep their shape. Return their names."""
+        repaired = [saved for saved in self._repairable() if not saved.was_reshaped()]
+        for saved in repaired:
+            saved.repair(self._held.get(saved))
+        return [saved.name for saved in repaired]
+
+    def _repairable(self) -> list[_SavedBuffer]:
+        names = dict(self.newly_nonfinite())
+        return [] if self._must_be_undone(names) else [saved for saved in self._saved if saved.name in names]
+
+    def _must_be_undone(self, names: Mapping[str, Tensor]) -> bool:
+        """Statistics that normalise belong together: where a variance has overflowed, the finite mean is ruined too."""
+        paths = {saved.path for saved in self._saved if saved.name in names}
+        return any(saved.is_of_norm_layer() or saved.has_become_huge() for saved in self._saved if saved.path in paths)
 
     def newly_nonfinite(self) -> list[tuple[str, Tensor]]:
         """Return the buffers that were finite when saved and no longer are, but for masks that have been built."""
@@ -278,15 +327,20 @@ def _versions(masks: list[Any]) -> object:
 
 def _classify(unknown: list[_SavedBuffer]) -> None:
     for saved, total in zip(unknown, read([square_sum(saved.copies) for saved in unknown]), strict=True):
-        if saved.began_with_nan is None and saved.copies:
-            saved.began_with_nan = math.isnan(total)
-        saved.overflows = math.isinf(total) or (math.isnan(total) and bool(saved.began_with_nan))
+        if saved.may_hold_nan is None and saved.copies:
+            saved.may_hold_nan = math.isnan(total)
+        saved.overflows = math.isinf(total) or (math.isnan(total) and bool(saved.may_hold_nan))
 
 
 def _infinite_if_newly_nonfinite(pairs: list[Tensor]) -> DeferredScalar:
     """Take buffers as they were and as they are, in turn, on one device."""
     finite = foreach.norms(pairs, math.inf).isfinite()
     return deferred(torch.where((finite[::2] & ~finite[1::2]).any(), math.inf, 0.0))
+
+
+def _largest_finite(tensors: list[Tensor]) -> float:
+    parts = (values if values.dtype in REDUCIBLE else values.float() for t in tensors for values in floating_values(t))
+    return max((float(part.nan_to_num(0, 0, 0).abs().max()) for part in parts), default=0.0)
 
 
 def _is_simple(tensor: Any) -> bool:
