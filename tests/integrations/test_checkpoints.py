@@ -1,11 +1,11 @@
-"""A checkpoint that is written during trouble never costs the last good one."""
+"""A checkpoint that is written while the run is not healthy never costs the last good one, which the log names."""
 
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from transformers import TrainerCallback
 
 from surefoot import TrainingDiverged
@@ -80,3 +80,69 @@ class TestLightning:
         self.fit(".x")
         self.fit(".x.", resume="saved/step=2.ckpt")
         assert f"The last checkpoint from before the trouble is {os.path.abspath('saved/step=1.ckpt')}." in caplog.text
+
+
+class Watch(TrainerCallback):
+    """Notes the last good checkpoint that the run's log names before each step, and whether it is on disk."""
+
+    def __init__(self, run):
+        self.run, self.seen = run, []
+
+    def on_step_begin(self, *args, **kwargs):
+        self.log = self.run.guarded.guard._controller.state.log
+        self.seen.append(self.named())
+
+    def named(self):
+        if found := self.log.checkpoint:
+            assert os.path.exists(found.path)
+            return Path(found.path).name, found.step
+        return None
+
+
+class TestTheLogOfHuggingFace:
+    @staticmethod
+    def train(pattern, resume=None, **settings):
+        watch = Watch(run := HuggingFaceRun(guard=OPTIONS))
+        run.build(batches(pattern), [watch], save_strategy="steps", save_steps=1, **settings).trainer.train(resume)
+        return [each and each[1] for each in (*watch.seen, watch.named())], watch.named()
+
+    def test_it_names_the_last_good_one(self):
+        assert self.train("x.xx.", save_total_limit=1) == ([None, None, 2, 2, 2, 5], ("checkpoint-5", 5))
+
+    def test_it_names_the_best_one_once_the_trainer_has_deleted_the_last(self):
+        best = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "loss", "greater_is_better": True}
+        _, (name, step) = self.train("....", save_total_limit=1, **best)
+        assert os.listdir("output") == [name] == [f"checkpoint-{step}"]
+        assert step < 4
+
+    def test_a_resumed_run_names_its_checkpoint_if_that_is_good(self):
+        self.train(".x")
+        assert self.train(".xx", "output/checkpoint-2")[0] == [None, None]
+        assert self.train(".xx", "output/checkpoint-1")[0] == [1, 1, 1]
+
+
+class TestTheLogOfLightning:
+    @staticmethod
+    def fit(pattern, resume=None, callbacks=(), **saving):
+        watch = Watch(run := LightningRun(guard=OPTIONS))
+        saving = ModelCheckpoint("saved", filename="{step}", every_n_train_steps=1, **saving)
+        run.build([saving, *callbacks], enable_checkpointing=True, max_epochs=2 if resume else 1)
+        run.trainer.callbacks.append(LambdaCallback(on_train_batch_start=watch.on_step_begin))
+        run.trainer.fit(run.module, as_loader(batches(pattern)), ckpt_path=resume)
+        return [*watch.seen, watch.named()]
+
+    def test_it_follows_a_file_that_a_bad_checkpoint_replaces(self):
+        aside = ("last-before-trouble.ckpt", 1)
+        assert self.fit(".xx.", save_last=True) == [None, ("last.ckpt", 1), aside, aside, ("last.ckpt", 4)]
+
+    def test_it_names_the_one_before_once_the_last_is_deleted(self):
+        def remove(trainer, *_):
+            trainer.strategy.remove_checkpoint("saved/step=2.ckpt")
+
+        *_, last = self.fit("..", callbacks=[LambdaCallback(on_train_epoch_end=remove)], save_top_k=-1)
+        assert last == ("step=1.ckpt", 1)
+
+    def test_a_resumed_run_names_its_checkpoint_if_that_is_good(self):
+        self.fit(".x", save_top_k=-1)
+        assert self.fit("..", "saved/step=2.ckpt")[0] is None
+        assert self.fit("..", "saved/step=1.ckpt")[0] == ("step=1.ckpt", 1)

@@ -1,7 +1,10 @@
 """What the guard's callbacks for both frameworks share."""
 
+import logging
 from collections.abc import Callable, Collection
+from copy import deepcopy
 from dataclasses import fields
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from surefoot._guard import Guard, check_options
@@ -9,6 +12,8 @@ from surefoot._incidents import Incident
 from surefoot._options import Folder, OnDivergence, OnFault, OnSpike, Options, Urls
 from surefoot._records.root_cause import RootCauseKind
 from surefoot.integrations._attachment import Attachment
+
+logger = logging.getLogger("surefoot")
 
 
 class BaseGuardCallback:
@@ -45,7 +50,7 @@ class BaseGuardCallback:
         arguments = locals()
         options = {option.name: arguments[option.name] for option in fields(Options)} | parts
         check_options("GuardCallback", options)
-        self._attachment = Attachment(options | {"extra_state": extra_state})
+        self._attachment = Attachment(_SecretOptions(options, extra_state=extra_state))
 
     @property
     def incidents(self) -> list[Incident]:
@@ -56,3 +61,25 @@ class BaseGuardCallback:
     def guard(self) -> Guard | None:
         """The guard while training runs, for `observe`, `replaying` and the like; otherwise None."""
         return self._attachment.guard
+
+
+class _SecretOptions(dict[str, Any]):
+    """The `notify` URLs go to a copy and to a spawned process, but into no other pickle, as that may be a checkpoint."""
+
+    def __repr__(self) -> str:
+        return repr({name: value for name, value in self.items() if name != "notify"})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_SecretOptions":
+        return _SecretOptions(deepcopy(dict(self), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self["notify"] and get_spawning_popen() is None:
+            return _unpickled_without_notify, (self | {"notify": None},)
+        return _SecretOptions, (dict(self),)
+
+
+def _unpickled_without_notify(options: dict[str, Any]) -> _SecretOptions:
+    logger.warning(
+        "A GuardCallback was pickled without its notify URLs, which are secret. Set SUREFOOT_NOTIFY instead."
+    )
+    return _SecretOptions(options)

@@ -114,13 +114,13 @@ class GuardedRun:
         damaged = not all_tensors_finite([tensor for tensor in tensors if not is_lazy(tensor)])
         return any(run.ranks.gather(damaged).values()) if together else damaged
 
-    def _refuse_damage(self, *, together: bool, with_optimizers: bool = True) -> None:
+    def _refuse_damage(self, *, together: bool, with_optimizers: bool = True) -> bool:
         """Raise in place of saving, since a damaged checkpoint could replace the last good one.
 
-        Where a run must not end its script, only say so: the script may load the file.
+        Where a run must not end its script, only say so and return True: the script may load the file.
         """
         if not self._finds_damage(together=together, with_optimizers=with_optimizers):
-            return
+            return False
         if self._controller.actions.lost_run is None:
             incidents = self._controller.state.log.incidents
             raise TrainingDiverged(
@@ -129,3 +129,4 @@ class GuardedRun:
                 incidents[-1] if incidents else None,
             )
         logger.warning("The model that is being saved, or its optimizer, holds NaN or infinity.")
+        return True

@@ -1,5 +1,6 @@
 """Translates the events of one call of `train` for the controller."""
 
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from surefoot._recording import recorder
 from surefoot._step import ACCUMULATING
 from surefoot._tensors.trees import batch_tensors
 from surefoot.integrations._attachment import Attachment
+from surefoot.integrations._good_checkpoints import GoodCheckpoints
 from surefoot.integrations._run import GuardedRun
 from surefoot.integrations.huggingface._console import INCIDENTS, short_lines
 from surefoot.integrations.huggingface._token_count import TokenCount
@@ -55,6 +57,9 @@ class GuardedTraining(GuardedRun):
             )
             self._wrapped = stack.pop_all()
         self._controller.state.checks.wiring.is_averaged = True
+        self._good, checkpoints = GoodCheckpoints(self._controller.state.log), attachment.checkpoints
+        if saved and checkpoints.last_good and not checkpoints.latest_is_troubled:  # the one that this run resumes
+            self._good.saved(checkpoints.last_good, is_good=os.path.exists(checkpoints.last_good))
         self._count = TokenCount(trainer, self._controller)
         if drops := self._controller.phases.drops:
             drops.after_passes = self._count.correct
@@ -79,6 +84,7 @@ class GuardedTraining(GuardedRun):
     def close(self) -> None:
         """Unwrap the trainer, except that it goes on refusing to save a model that is damaged."""
         self._wrapped.close()
+        self._good.forget_missing()  # at the end the Trainer may delete all but the best
         self._detach(self._trainer.state.global_step)
         self._trainer.state.stateful_callbacks[_STATE_KEY] = self._attachment.state_dict()
         # Every rank of a sharded model must go on checking, since the damage may be in another's shard.
@@ -148,9 +154,15 @@ class GuardedTraining(GuardedRun):
         logs.update({key: value for key, value in row.items() if key != INCIDENTS})
 
     def _save_checkpoint(self, save: Callable[[], None], folder: str) -> None:
-        """During trouble a new checkpoint evicts only those that were also written during trouble."""
+        is_good = not self._refuse_damage(together=True) and self._attachment.healthy
+        self._good.removed(folder)  # its files are overwritten one by one
+        self._save_and_evict(save, folder)
+        self._good.saved(folder, is_good=is_good)
+        self._good.forget_missing()
+
+    def _save_and_evict(self, save: Callable[[], None], folder: str) -> None:
+        """A checkpoint that is not good evicts only others like it."""
         trainer, checkpoints, healthy = self._trainer, self._attachment.checkpoints, self._attachment.healthy
-        self._refuse_damage(together=True)
         checkpoints.note(folder, healthy=healthy)
         trainer.state.stateful_callbacks[_STATE_KEY] = self._attachment.state_dict()
         if healthy or (limit := trainer.args.save_total_limit or 0) <= 0:

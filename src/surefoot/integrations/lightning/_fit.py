@@ -18,6 +18,7 @@ from surefoot._replay import RecordedStep
 from surefoot._state.rng import RNGState
 from surefoot._tensors.scan import has_nan
 from surefoot.integrations._attachment import Attachment
+from surefoot.integrations._good_checkpoints import GoodCheckpoints
 from surefoot.integrations._run import GuardedRun
 from surefoot.integrations.lightning._checkpoints import CheckpointKeeper
 from surefoot.integrations.lightning._loggers import log
@@ -33,7 +34,7 @@ from surefoot.integrations.lightning._steps import (
 class GuardedFit(GuardedRun):
     """Wraps a few of the trainer's methods until `close`, where no hook of a callback comes at the right time."""
 
-    def __init__(self, trainer: Trainer, attachment: Attachment) -> None:
+    def __init__(self, trainer: Trainer, attachment: Attachment, *, resumed_from: Any) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._parts = optimizers, schedulers = _parts_of(trainer)
         self._step, self._logged = logger_steps(trainer), LoggedValues(trainer)
@@ -50,7 +51,7 @@ class GuardedFit(GuardedRun):
         )
         # Under DDP, Lightning sends one call of `forward` to `training_step`, so a recording of that call is of no use.
         self._controller.components.keeps_recordings &= trainer.model is self._module
-        self._keeper = CheckpointKeeper(trainer, attachment)
+        self._keeper = CheckpointKeeper(trainer, attachment, GoodCheckpoints(self._controller.state.log), resumed_from)
         self._wrapped, self._wrapped_saving = ExitStack(), ExitStack()
         self._wrapped.callback(wrap(trainer.strategy, "backward", self._backward))
         self._wrapped.callback(around_schedulers(trainer, lambda: self._controller.skipped, self.end_batch))
@@ -154,8 +155,10 @@ class GuardedFit(GuardedRun):
             return save(filepath, *args, **kwargs)
         if not self._controller.closed:
             self._controller.batches.model_needed()
-        self._refuse_damage(together=self._together, with_optimizers=not self.is_outdated())
-        return self._keeper.save(partial(save, filepath, *args, **kwargs), filepath, together=self._together)
+        is_damaged = self._refuse_damage(together=self._together, with_optimizers=not self.is_outdated())
+        return self._keeper.save(
+            partial(save, filepath, *args, **kwargs), filepath, together=self._together, is_damaged=is_damaged
+        )
 
 
 def _parts_of(trainer: Trainer) -> tuple[list[Any], list[Any]]:

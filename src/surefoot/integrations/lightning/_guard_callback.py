@@ -12,6 +12,7 @@ from surefoot._patching import wrap
 from surefoot.integrations._callback import BaseGuardCallback
 from surefoot.integrations.lightning._callback import Callback
 from surefoot.integrations.lightning._fit import GuardedFit
+from surefoot.integrations.lightning._saved_config import hide_notify
 from surefoot.integrations.lightning._steps import refuse_unsupported
 
 logger = logging.getLogger("surefoot")
@@ -23,12 +24,13 @@ class GuardCallback(BaseGuardCallback, Callback):
     To explain a fault it calls `training_step` again, with logging muted.
     """
 
-    _evaluating = False
+    _evaluating = _is_resumed = False
     _fit: GuardedFit | None = None
     _early_rows: RowTracker | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._evaluating = stage != "fit"
+        hide_notify(trainer, self._attachment.options["notify"])
         if stage == "fit":
             refuse_unsupported(trainer)
             self._early_rows = RowTracker()  # workers are asked for batches before the guard is made
@@ -38,7 +40,8 @@ class GuardCallback(BaseGuardCallback, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close(together=True)
-        self._fit, self._early_rows = GuardedFit(trainer, self._attachment), None
+        self._fit = GuardedFit(trainer, self._attachment, resumed_from=trainer.ckpt_path if self._is_resumed else None)
+        self._early_rows, self._is_resumed = None, False
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._fit is None or self._fit.is_outdated():
@@ -90,6 +93,7 @@ class GuardCallback(BaseGuardCallback, Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._evaluating:  # testing the best checkpoint must not wipe the incidents that came after it
             self._attachment.load_state_dict(state_dict)
+            self._is_resumed = True
 
     def _close(self, *, together: bool) -> bool:
         """Return whether the run has left the model damaged. `together` says that all ranks are here."""
