@@ -131,14 +131,14 @@ def test_check_needs_neither_torch_nor_a_unicode_terminal(log):
     assert "torch" not in imported
 
 
-def limited(code, *arguments):
-    """Run `surefoot` in a process that may grow by 3 MB from the end of that code on."""
+def limited(code, megabytes, *arguments):
+    """Run `surefoot` in a process that may grow by so much from the end of that code on."""
     script = f"""
 import resource, sys
 from surefoot._cli import main
 {code}
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (size + 3 * 2**20,) * 2)
+resource.setrlimit(resource.RLIMIT_AS, (size + {megabytes} * 2**20,) * 2)
 sys.exit(main(sys.argv[1:]))
 """
     return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, timeout=60)
@@ -146,16 +146,18 @@ sys.exit(main(sys.argv[1:]))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
 @pytest.mark.parametrize(
-    ("code", "arguments"),
+    ("code", "megabytes", "arguments"),
     [
-        ("import surefoot._cli.check", ["check", "log.csv"]),
-        ("", ["check", "log.csv"]),
-        ("import rich.console", ["demo"]),
+        ("import surefoot._cli.check", 3, ["check", "log.csv"]),
+        ("", 3, ["check", "log.csv"]),
+        ("import rich.console", 3, ["demo"]),
+        ("", 60, ["check", "events.out.tfevents.1"]),
     ],
-    ids=["reading", "importing", "loading torch"],
+    ids=["reading", "importing", "loading torch", "loading OpenBLAS"],
 )
-def test_running_out_of_memory_is_not_a_failed_run(code, arguments):
+def test_running_out_of_memory_is_not_a_failed_run(code, megabytes, arguments):
+    Path("events.out.tfevents.1").touch()
     write([2.5] * 100_000)
-    result = limited(code, *arguments)
+    result = limited(code, megabytes, *arguments)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "out of memory" in result.stderr

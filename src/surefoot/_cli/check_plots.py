@@ -14,7 +14,7 @@ from rich.text import Text
 from surefoot._detect import Event
 from surefoot._errors import UsageError
 from surefoot._extras import needs_extra
-from surefoot._logs import Curve
+from surefoot._logs import Curve, import_numpy
 from surefoot._records.text import printable
 
 
@@ -59,6 +59,7 @@ def save_plot(curve: Curve, events: Sequence[Event], path: Path) -> None:
     if path.suffix.lower() not in _FILE_TYPES:
         raise UsageError(f"Cannot write {path}: a plot's name must end in {', '.join(_FILE_TYPES)}.")
     with needs_extra("report"):
+        import_numpy()
         from matplotlib.figure import Figure
 
     panels: list[tuple[str | None, Sequence[float | None]]]

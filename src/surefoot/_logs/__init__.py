@@ -2,6 +2,7 @@
 
 from surefoot._logs.curve import Curve
 from surefoot._logs.files import FORMATS, read_runs
+from surefoot._logs.numpy_import import import_numpy
 from surefoot._logs.verdict import Verdict, check_runs
 
-__all__ = ["FORMATS", "Curve", "Verdict", "check_runs", "read_runs"]
+__all__ = ["FORMATS", "Curve", "Verdict", "check_runs", "import_numpy", "read_runs"]

@@ -10,8 +10,10 @@ from surefoot._errors import UsageError
 from surefoot._extras import needs_extra
 from surefoot._logs.columns import Columns, limit_rows
 from surefoot._logs.names import Choice
+from surefoot._logs.numpy_import import import_numpy
 
 with needs_extra("tensorboard"):
+    import_numpy()
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
     from tensorboard.util.tensor_util import make_ndarray
