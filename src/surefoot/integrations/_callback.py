@@ -64,7 +64,7 @@ class BaseGuardCallback:
 
 
 class _SecretOptions(dict[str, Any]):
-    """The `notify` URLs go to a copy and to a spawned process, but into no other pickle, as that may be a checkpoint."""
+    """The `notify` URLs go to a copy and to a spawned process, but into no other pickle: it may be a checkpoint."""
 
     def __repr__(self) -> str:
         return repr({name: value for name, value in self.items() if name != "notify"})
