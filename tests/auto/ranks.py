@@ -1,6 +1,7 @@
 """Runs under `torchrun -m surefoot run`, and so never imports surefoot."""
 
 import json
+import sys
 from pathlib import Path
 
 import torch
@@ -50,6 +51,25 @@ results["first"] = train(wrapped, of_wrapped, 2)
 if rank == 0:
     of_wrapped.step()
     train(wrapped.module, torch.optim.NAdam(wrapped.parameters()), 2)
+
+
+def exits_on_the_reduced_loss(model):
+    optimizer = torch.optim.Rprop(model.parameters())
+    for step in range(2):
+        terms = {"size": model(unit(data((step, rank) == (1, 1)))).square().mean()}
+        total = torch.stack(list(terms.values())).detach()
+        dist.all_reduce(total)
+        if not total.isfinite():
+            sys.exit(1)
+        terms["size"].backward()
+        optimizer.step()
+
+
+try:
+    exits_on_the_reduced_loss(DistributedDataParallel(mlp()))
+except SystemExit as leaving:
+    found = leaving.surefoot_incident.diagnosis
+    results["exit"] = (found and (found.op, len(found.samples))) == [None, ("div", 1)][rank]
 
 dist.barrier()
 dist.destroy_process_group()

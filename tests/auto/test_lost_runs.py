@@ -123,6 +123,7 @@ print("printed")
         ("train(20, nan); train(2, nan); sys.exit(0)", 3),
         ("train(20, nan); train(2, 1)", 0),
         ("train(20, nan); sys.exit(5)", 5),
+        ("train(3, nan); exit(4)", 4),
         ("train(20, nan); 1 / 0", 1),
         ("in_child(20, nan)", 3),
         ("train(20, nan); in_child(2, 1)", 0),

@@ -85,7 +85,7 @@ def test_under_torchrun_ranks_act_together_and_what_cannot_be_guarded_runs_on(tm
     output = torchrun(2, *RUN, "-m", "tests.auto.ranks", folder=tmp_path, seconds=250)
     for rank in range(2):
         assert json.loads(Path(f"rank{rank}.json").read_text()) == dict.fromkeys(
-            ["ddp", "fsdp2", "join", "first", "alone"], True
+            ["ddp", "fsdp2", "join", "first", "exit", "alone"], True
         )
     assert output.count("guarded Sequential (AdamW) for 3 steps: 2 of 48 rows dropped") == 1
     assert output.count("guarded Sequential (SGD) for 4 steps: 1 of 64 rows dropped") == 1

@@ -40,7 +40,7 @@ _PURE = re.compile(
     r"|float|int|bool|double|len|values|items|abs|sum|mean|std|norm|a?m(in|ax)|allclose|equal|eq|ne|[lg][te]|stack"
     r"|logical_(and|or|not)|size|dim|numel|(ones|zeros)_like"
 )
-_STAND_INS, _MAX_ITEMS, _MAX_SUSPECTS = (0.5, 1e4, -1e4, 0.0), 256, 8
+_STAND_INS, _MAX_ITEMS, _MAX_SUSPECTS = (0.5, 1e4, -1e4, 0.0), 256, 16
 
 
 class Suspect(NamedTuple):
@@ -81,7 +81,8 @@ def statements_of(error: BaseException, *, with_callers: bool) -> list[Statement
 def suspects_of(error: BaseException, *, with_callers: bool) -> list[Suspect] | None:
     """Return the values that have caused an error, and then those from which they were computed.
 
-    Return None unless a bad value is known to be the cause, and an empty list if it has no name.
+    Return None unless a bad value is known to be the cause, and an empty list if it has no name. In a replay, the
+    callers and the error that is being handled belong to the live run, and are left out.
     """
     # After an error of the device, such as running out of memory, neither a scan nor a replay is safe.
     if isinstance(error, (torch.OutOfMemoryError, StopIteration)) or "CUDA" in str(error):
@@ -95,7 +96,7 @@ def suspects_of(error: BaseException, *, with_callers: bool) -> list[Suspect] | 
         found = _read_by(stack, is_deliberate=is_deliberate and is_certain)
     if suspects := list({id(each.value): each for each in reversed([*islice(found or (), _MAX_SUSPECTS)])}.values()):
         return suspects[::-1]
-    handled = error.__cause__ or error.__context__
+    handled = (error.__cause__ or error.__context__) if with_callers else None
     if is_deliberate and handled and (earlier := suspects_of(handled, with_callers=with_callers)) is not None:
         return earlier
     return [] if is_certain else None
@@ -138,7 +139,9 @@ def _behind(stack: list[Statement], node: ast.AST) -> Iterator[Suspect]:
         statement = stack[depth]
         for read, value in statement.reads(reader):
             bad = [leaf for leaf in _leaves(value) if _is_bad(leaf)]
-            yield from (Suspect(ast.unparse(read), leaf, statement.filename) for leaf in bad)
+            if bad:  # of many terms, one that is trained
+                leaf = max(bad, key=lambda leaf: getattr(leaf, "requires_grad", False))
+                yield Suspect(ast.unparse(read), leaf, statement.filename)
             for name in sorted(names_in(read)) if bad or any(map(_is_cast_nan, _leaves(value))) else ():
                 if (assignment := statement.assignment(name, line)) and assignment.value:
                     earlier: tuple[int, ast.AST, int] = depth, assignment.value, assignment.lineno

@@ -4,9 +4,12 @@ No other rank is needed, since the others may have gone on or gone.
 """
 
 import math
+import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from signal import SIGTERM
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,7 +30,7 @@ from surefoot._records.text import short_path
 from surefoot._replay import RecordedStep
 from surefoot._step import IDLE, REJECTED, Finding, MicroBatch, StepState
 
-_ELSEWHERE = "This rank's own loss is finite, so see the messages of the other ranks."
+_ELSEWHERE = "No cause was found on this rank, so see the messages of the others."
 
 
 class _BadLoss(NamedTuple):
@@ -60,7 +63,7 @@ class Endings:
         """Record an incident, and attach it to the error. `failed` is the call or the pass that has raised."""
         is_open = isinstance(error, (Exception, SystemExit)) and not (self._log.is_lost or _is_explained(error))
         if is_open and (ends_run or self._phases.step.phase is not REJECTED):
-            with ignoring_failures():
+            with self._alone():
                 self._explain_error(error, failed, ends_run=ends_run)
         # An exit may follow a `break`. Another error has left the loop before its test of the loss.
         if _is_explained(error) or (ends_run and not isinstance(error, SystemExit)):
@@ -104,6 +107,7 @@ class Endings:
         tensors = [(each, recorder.capture(each.value)) for each in suspects if isinstance(each.value, Tensor)]
         # Further back than the model's own values there may be harmless ones, such as labels that are masked out.
         own = [(each, made) for each, made in tensors if each.value.requires_grad or (made and self.is_ours(made))]
+        own.sort(key=lambda pair: not pair[0].value.requires_grad)  # others may be averages over the ranks
         for suspect, recording in [pair for pair in own if pair[1]][:1] if own else tensors:
             if recording and (self.is_ours(recording) or not recording.modules):
                 diagnosis = diagnoser.explain_error([recording], update_lands=may_go_on)[1]
@@ -123,10 +127,12 @@ class Endings:
 
     def _without_trace(self, suspects: list[Suspect]) -> str | None:
         """Return what else to say of an error that this run has caused, or None if it may not have."""
-        has_nan = any(each.has_nan for each in suspects)
-        if self._bad_loss() or (has_nan and self._phases.step.rejection):
-            return ""
-        return _ELSEWHERE if has_nan and self._components.ranks.size > 1 and last_loss() else None
+        has_nan, has_other_ranks = any(each.has_nan for each in suspects), self._components.ranks.size > 1
+        if self._phases.step.rejection:
+            return "" if has_nan or self._bad_loss() else None
+        if self._bad_loss() or (has_nan and has_other_ranks and last_loss()):
+            return _ELSEWHERE * has_other_ranks
+        return None
 
     def note_left_loop(self) -> None:
         """Keep the loss over which the loop has been left, since an evaluation would push it off the tape."""
@@ -141,7 +147,7 @@ class Endings:
         """The run is over. Record an incident if its last step ended at the loop's own test of the loss."""
         if own_calls.depth or self._log.is_lost or any(each.action == "stop" for each in self._log.incidents[-1:]):
             return
-        with recorder.paused(), ignoring_failures():
+        with recorder.paused(), self._alone():
             self.note_left_loop()
             left, self._left = self._left.get(self._log.updates), {self._log.updates: None}
             if left:
@@ -150,6 +156,14 @@ class Endings:
                 harm = f"the loss is {'NaN' if math.isnan(left.loss.value) else 'infinite'}"
                 text = f"the script left its loop at {short_path(left.place[0])}:{left.place[1]}, because {harm}."
                 self._record(left.number, "stop", text, *found, FloatingPointError(harm), False)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Contain failures, and keep replays from DDP, which may be waiting for the step's backward pass."""
+        with ignoring_failures(), self._phases.state.replayer.before_backward(), ExitStack() as stack:
+            if self._components.ranks.size > 1:
+                stack.enter_context(_termination_postponed())
+            yield
 
     def _bad_loss(self) -> _BadLoss | None:
         step, last = self._phases.step, self._last_micro_batch()
@@ -185,7 +199,9 @@ class Endings:
         finding = Finding(kind="fault", harm=str(error), diagnosis=diagnosis, value="error")
         if replay and components.optimizers:  # the history of a run goes with its optimizer
             last = self._last_micro_batch()
-            raising = MicroBatch(last.batch, last.loss_fn, error=error)
+            raising = MicroBatch(
+                last.batch, last.loss_fn, error=error if isinstance(error, Exception) else Exception(text)
+            )
             raising.recordings = {"error": replay} if isinstance(replay, Recording) else {}
             failed = StepState(number, IDLE, micro_batches=[raising])
             finding = checks.investigate_alone(failed, finding, update_lands=may_go_on)
@@ -200,9 +216,27 @@ class Endings:
             root_cause=finding.root_cause,
             layers=checks.layer_history(),
         )
-        capture = replay and StepCapture(replay.inputs, replay.rng_state, components.model, components.optimizers)
+        capture = (
+            StepCapture(replay.inputs, replay.rng_state, components.model, components.optimizers) if replay else None
+        )
         self._log.record(incident, capture)
         return incident
+
+
+@contextmanager
+def _termination_postponed() -> Iterator[None]:
+    """A launcher ends all ranks once one has exited, and those without a bad row are the first to."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    arrived: list[int] = []
+    signal.signal(SIGTERM, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(SIGTERM, signal.SIG_DFL)
+        if arrived:
+            signal.raise_signal(SIGTERM)
 
 
 def _is_explained(error: BaseException | None) -> bool:
