@@ -289,6 +289,8 @@ class StepState:
     #: The optimizers that have been asked to step, and those of them whose update went ahead.
     requested: list[ref[Optimizer]] = field(default_factory=list)
     updated: list[ref[Optimizer]] = field(default_factory=list)
+    #: Whether more members of an `OptimizerSet` may step, so that an update does not end it.
+    awaits_updates: bool = False
     #: Whether its first backward pass added to gradients from before the step, which no replay has.
     inherits_gradients: bool = False
     #: The latest squared gradient norm before clipping, which covers the earlier micro-batches too.

@@ -16,15 +16,16 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from surefoot._auto.models import by_name, class_name, find_models, parameter_ids, trains
+from surefoot._auto.per_parameter import MAX_TOGETHER, LateOptimizers, in_backward, members_with
 from surefoot._auto.summary import Summary
 from surefoot._auto.sweeps import leave_script_running
+from surefoot._auto.unguarded import UnguardedRuns
 from surefoot._compat.backward_end import in_backward_pass
 from surefoot._compat.compiler import around_eagerly, eagerly
 from surefoot._compat.cuda import is_capturing
@@ -38,12 +39,12 @@ from surefoot._guard.guard import guard_of, observers
 from surefoot._guard.hooks import Hooks
 from surefoot._patching import PatchGroup, own_calls
 from surefoot._recording import recorder
-from surefoot._state.optimizer import inner_optimizers, parameters_of
+from surefoot._state.components import has_several_ranks
+from surefoot._state.optimizer import inner_optimizers, parameters_of, updated_parameters
+from surefoot._state.optimizer_set import OptimizerSet
 
 T = TypeVar("T")
 
-# More optimizers than these belong to separate runs, such as the clients in federated learning.
-_MAX_TOGETHER = 8
 _RL_PACKAGES = ("gym", "gymnasium", "dm_env", "pettingzoo", "torchrl")
 # The share of the program's time that may go into freeing the models of earlier runs.
 _COLLECTION_SHARE = 0.02
@@ -60,9 +61,9 @@ class _Origin(NamedTuple):
 class Discovery:
     """Holds optimizers and guards only weakly. It watches the program's passes only while an optimizer is waiting."""
 
-    def __init__(self, options: dict[str, Any], summary: Summary) -> None:
-        self._options, self._summary = options, summary
-        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    def __init__(self, options: dict[str, Any], summary: Summary, runs: UnguardedRuns) -> None:
+        self._options, self._summary, self._runs, self._known = options, summary, runs, runs.built
+        self._late = LateOptimizers(self._take_late)
         #: Those without a guard yet.
         self._waiting: weakref.WeakKeyDictionary[Optimizer, _Origin] = weakref.WeakKeyDictionary()
         #: Those that have been among too many to be one run.
@@ -79,6 +80,7 @@ class Discovery:
         self._next_collection = 0.0
         self._unsubscribe: Callable[[], object] | None = None
         self._undo = ExitStack()
+        self._undo.callback(self._late.forget)
         observers.append(self._guard_built)
         self._undo.callback(observers.remove, self._guard_built)
         self._undo.callback(_PATCHES.subscribe(self))
@@ -90,15 +92,17 @@ class Discovery:
 
     def note(self, optimizer: Optimizer) -> None:
         """Take in an optimizer that may be new. Its own constructor may still be running."""
-        if not (optimizer in self._known or own_calls.depth):
+        if not (optimizer in self._known or own_calls.depth or isinstance(optimizer, OptimizerSet)):
             self._known.add(optimizer)
+            self._late.note(optimizer)
             self._wait_for([optimizer])
 
     def start_over(self, concerns: Callable[[Optimizer], bool] = lambda _: True) -> None:
         """Have guards built anew, and refused optimizers tried again, at their next pass."""
         for hooks, controller in self._controllers().items():
-            if hooks in self._built and not controller.closed and any(map(concerns, controller.components.optimizers)):
-                self._wait_for(controller.components.optimizers)
+            optimizers = controller.components.stepped_optimizers
+            if hooks in self._built and not controller.closed and any(map(concerns, optimizers)):
+                self._wait_for(optimizers)
                 self._built.discard(hooks)
                 hooks.close()
         for optimizer in list(filter(concerns, self._refused)):
@@ -150,8 +154,9 @@ class Discovery:
         if not self._waiting or own_calls.depth or in_backward_pass() or is_capturing():
             return backward(*args, **kwargs)
         with recorder.paused():
-            if not _has_several_ranks():
-                self._start(self._together(None), None)
+            self._late.forget()
+            if not has_several_ranks():
+                self._start(in_backward(self._alike(None)) or self._together(None), None)
             else:  # the guard must see whether this pass communicates
                 self._start([each for each in self._unguarded() if self._bypasses_ddp(each)], None)
                 self._called_unwrapped.clear()
@@ -162,13 +167,38 @@ class Discovery:
 
     def _step_started(self, optimizer: Optimizer, *_: object) -> None:
         """Catch a first step whose passes run in its closure. torch calls an optimizer's own hooks after this one."""
-        if optimizer in self._waiting and is_capturing():
+        self._runs.passes = 0
+        if id(optimizer) not in self._runs.stepped:
+            self._runs.note_first_step(optimizer)
+        if optimizer not in self._waiting:
+            return
+        if is_capturing():
             del self._waiting[optimizer]
             self._summary.refuse(_title(None, [optimizer]), CAPTURED)
             self._update_recording()
-        elif optimizer in self._waiting and not own_calls.depth:
+        elif not own_calls.depth:
             with recorder.paused():
                 self._start([each for each in self._unguarded() if each is optimizer], None)
+
+    def _take_late(self, optimizer: Optimizer) -> bool:
+        """Add an optimizer to the set that the latest backward pass has reached, or else start a set with it."""
+        if own_calls.depth or is_capturing() or optimizer not in self._unguarded() or not _has_values(optimizer):
+            return False
+        with recorder.paused():
+            for hooks, controller in reversed(self._controllers().items()):
+                is_open = hooks in self._built and not controller.closed
+                is_here = is_open and controller.phases.thread == threading.get_ident()
+                if is_here and controller.members and controller.members.has_latest_pass:
+                    del self._waiting[optimizer]
+                    hooks.add_member(optimizer)
+                    break
+            else:
+                leaves, (own,) = self._runs.latest_leaves(), parameters_of(optimizer)
+                taken = set(map(id, updated_parameters(self._known)))
+                expected = [each for each in leaves if id(each) not in taken] if id(own) in map(id, leaves) else []
+                self._build_for(OptimizerSet.of([optimizer], expected), None)
+            self._update_recording()
+        return listener_of(optimizer) is not None
 
     def ddp_built(self, init: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:
         """A guard from before knows nothing of the other ranks."""
@@ -199,8 +229,8 @@ class Discovery:
         for earlier, replaced in self._controllers().items():
             if earlier in self._built and replaced.closed:  # the new guard may have taken only some of its optimizers
                 self._built.discard(earlier)
-                if not set(components.optimizers).isdisjoint(replaced.components.optimizers):
-                    self._wait_for(replaced.components.optimizers)
+                if not set(components.stepped_optimizers).isdisjoint(replaced.components.stepped_optimizers):
+                    self._wait_for(replaced.components.stepped_optimizers)
         self._all[hooks] = None
         self._unguarded()
         self._update_recording()
@@ -209,17 +239,24 @@ class Discovery:
 
     def _start(self, in_use: list[Optimizer], called: nn.Module | None) -> None:
         """Guard the optimizers that are in use, and those that are taken to train together with them."""
-        if in_use := list(filter(_has_values, in_use)):
-            others = self._together(in_use[0]) if called is not None or not _has_several_ranks() else []
+        in_use = list(filter(_has_values, in_use))
+        if in_use and (members := members_with(in_use, self._alike(in_use[0]))):
+            self._build_for(OptimizerSet.of(list(filter(_has_values, members))), called)
+        elif in_use:
+            others = self._together(in_use[0]) if called is not None or not has_several_ranks() else []
             others = list(filter(_has_values, others)) if self._separate.isdisjoint(in_use) else []
-            optimizers = list(dict.fromkeys(in_use + others))
-            self._free_earlier_runs()
-            with self._summary.noting_refusal(_title(None, optimizers)):
-                self._build(optimizers, called)
+            self._build_for(list(dict.fromkeys(in_use + others)), called)
         self._update_recording()
 
-    def _build(self, optimizers: list[Optimizer], called: nn.Module | None) -> None:
-        for optimizer in optimizers:
+    def _build_for(self, run: list[Optimizer] | OptimizerSet, called: nn.Module | None) -> None:
+        optimizers, stepped = ([run], run.members) if isinstance(run, OptimizerSet) else (run, run)
+        self._free_earlier_runs()
+        with self._summary.noting_refusal(_title(None, optimizers)):
+            self._build(optimizers, stepped, called)
+
+    def _build(self, optimizers: list[Optimizer], stepped: list[Optimizer], called: nn.Module | None) -> None:
+        """`stepped` is the same list as `optimizers`, unless it has the members of a set."""
+        for optimizer in stepped:
             self._waiting.pop(optimizer, None)
             self._refused[optimizer] = _title(None, optimizers)
         models = find_models(optimizers, called)
@@ -234,12 +271,12 @@ class Discovery:
                     "it trains no DDP, FSDP or DeepSpeed model, so the ranks that share it are not known. "
                     "Give it a Guard with a process_group.",
                 )
-        if len(optimizers) > _MAX_TOGETHER:
-            raise ValueError("one model has so many optimizers that they are taken to step inside the backward pass.")
+        if len(optimizers) > MAX_TOGETHER:
+            raise ValueError(f"one model has over {MAX_TOGETHER} optimizers. Use the parameter groups of one.")
         if not optimizers:
             return
         # In a GAN or in reinforcement learning, a loss that rises is no sign of trouble.
-        loss_may_rise = len(optimizers) > 1 and len(models) > 1
+        loss_may_rise = (len(optimizers) > 1 or stepped is not optimizers) and len(models) > 1
         loss_may_rise |= self._has_acted or any(name in sys.modules for name in _RL_PACKAGES)
         options = {"on_divergence": "ignore" if loss_may_rise else "warn"} | self._options
         model = by_name(models) if len(models) > 1 else next(iter(models), None)
@@ -254,9 +291,9 @@ class Discovery:
             raise
         self._built.update(hooks for hooks in _keys(self._all) if hooks.controller is controller)
         self._has_acted = False
-        for optimizer in optimizers:
+        for optimizer in stepped:
             del self._refused[optimizer]
-            if len(models) > 1 and controller.components.ranks.size == 1:
+            if len(models) > 1 and controller.components.ranks.size == 1 and stepped is optimizers:
                 weakref.finalize(optimizer, self._optimizer_freed, weakref.ref(controller)).atexit = False
         if called is not None:
             controller.passes.module_called(called)
@@ -273,7 +310,7 @@ class Discovery:
         )
 
     def _needs_parallel_model(self) -> bool:
-        return _has_several_ranks() and self._options.get("process_group") is None
+        return has_several_ranks() and self._options.get("process_group") is None
 
     # The optimizers that are waiting.
 
@@ -294,15 +331,16 @@ class Discovery:
 
     def _together(self, in_use: Optimizer | None) -> list[Optimizer]:
         """Return the waiting optimizers that are taken to be one run with this one, or else the new ones."""
-        known = in_use and self._waiting.get(in_use)
-        origin = _Origin(threading.get_ident(), bool(known and known.has_trained))
-        waiting = [
-            each for each in self._unguarded() if self._waiting.get(each) == origin and each not in self._separate
-        ]
-        if len(waiting) <= _MAX_TOGETHER:
+        waiting = self._alike(in_use)
+        if len(waiting) <= MAX_TOGETHER:
             return waiting
         self._separate.update(waiting)
         return []
+
+    def _alike(self, in_use: Optimizer | None) -> list[Optimizer]:
+        known = in_use and self._waiting.get(in_use)
+        origin = _Origin(threading.get_ident(), bool(known and known.has_trained))
+        return [each for each in self._unguarded() if self._waiting.get(each) == origin and each not in self._separate]
 
     def _update_recording(self) -> None:
         records = bool(self._waiting) and self._options.get("record", True)
@@ -329,10 +367,6 @@ _PATCHES: PatchGroup[Discovery] = PatchGroup(
 def _keys(mapping: "weakref.WeakKeyDictionary[T, Any]") -> list[T]:
     """Unlike iterating, this is safe while another thread adds a key."""
     return [key for reference in mapping.keyrefs() if (key := reference()) is not None]
-
-
-def _has_several_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _is_parallel(model: nn.Module) -> bool:

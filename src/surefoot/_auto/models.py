@@ -24,14 +24,17 @@ def trains(optimizer: Optimizer, ids: set[int]) -> bool:
 
 
 def find_models(optimizers: Sequence[Optimizer], called: nn.Module | None) -> list[nn.Module]:
-    """Return the fewest modules that hold the optimizers' parameters, in the order of those parameters.
+    if called is not None and is_engine(called):
+        return [called]
+    return holders_of([id(each) for each in updated_parameters(optimizers) if isinstance(each, nn.Parameter)], called)
+
+
+def holders_of(order: list[int], called: nn.Module | None) -> list[nn.Module]:
+    """Return the fewest modules that hold the parameters with these ids, in the order of those parameters.
 
     Among equals, the module that the loop calls comes first. Then the outermost does, since it has all the buffers
     and the DDP wrapper.
     """
-    if called is not None and is_engine(called):
-        return [called]
-    order = [id(parameter) for parameter in updated_parameters(optimizers) if isinstance(parameter, nn.Parameter)]
     wanted = set(order)
     if not wanted:
         return []

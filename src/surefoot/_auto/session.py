@@ -12,8 +12,10 @@ from importlib import import_module
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from surefoot._auto import pyro
 from surefoot._auto.summary import Summary
 from surefoot._auto.tracebacks import hide_own_frames
+from surefoot._auto.unguarded import UnguardedRuns
 from surefoot._failures import ignoring_failures
 from surefoot._options import Options
 from surefoot._patching import PatchGroup, around
@@ -74,6 +76,9 @@ class Session:
         self._undo.callback(atexit.unregister, self._at_exit)
         self._undo.callback(self.summary.close)
         self._undo.callback(_PATCHES.subscribe(self))
+        self._unguarded = UnguardedRuns(self.summary)
+        self._undo.callback(self._unguarded.close)
+        self._undo.callback(pyro.PATCHES.subscribe(self))
         if "torch" in sys.modules:
             self.track_rows()
             for each in gc.get_objects():
@@ -118,7 +123,7 @@ class Session:
                 from surefoot._auto.discovery import Discovery
                 from surefoot._auto.freed_runs import explaining_freed_runs
 
-                self._discovery = Discovery(self.options, self.summary)
+                self._discovery = Discovery(self.options, self.summary, self._unguarded)
                 self._undo.callback(self._discovery.close)
                 self._undo.enter_context(explaining_freed_runs())
             self._discovery.note(optimizer)

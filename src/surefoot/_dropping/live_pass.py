@@ -129,6 +129,10 @@ class PassRepair:
             self.call.loss.data.fill_(loss)
 
     @property
+    def drop(self) -> Drop | None:
+        return self._drop
+
+    @property
     def _is_left_out(self) -> bool:
         return self._drop is not None and self._drop.rest is None
 

@@ -34,7 +34,8 @@ class BetweenUpdates:
 
     def before_update(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         phases = self._phases
-        if ref(optimizer) in phases.step.requested or (has_closure and phases.step.requested):
+        is_repeated = ref(optimizer) in phases.step.requested and not phases.step.awaits_updates
+        if is_repeated or (has_closure and phases.step.requested):
             phases.end()
         if phases.step.phase is IDLE:
             phases.begin(delimited=False, exact=has_closure)
@@ -48,7 +49,7 @@ class BetweenUpdates:
         phases, components = self._phases, self._phases.components
         recorder.restart()
         is_last = components.has_one_optimizer or len(phases.step.requested) == len(components.optimizers)
-        if phases.step.phase is APPLIED and is_last:
+        if phases.step.phase is APPLIED and is_last and not phases.step.awaits_updates:
             phases.end()
         if phases.state.stop:
             phases.state.raise_if_stopped()

@@ -1,8 +1,8 @@
 """Puts one guard's parts together, and takes a step through its update."""
 
 import threading
-from collections.abc import Generator
 from typing import Any
+from weakref import WeakMethod
 
 from torch import nn
 from torch.optim import Optimizer
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from surefoot._guard.boundaries import AroundBatches, BetweenUpdates
 from surefoot._guard.cuda_graphs import GraphLaunches
 from surefoot._guard.errors import Errors
+from surefoot._guard.members import MemberUpdates, Update
 from surefoot._guard.passes import Passes
 from surefoot._guard.phases import Phases
 from surefoot._options import Options
@@ -17,8 +18,6 @@ from surefoot._recording import recorder
 from surefoot._recording.thread import local
 from surefoot._state.components import TrainingComponents
 from surefoot._step import APPLIED, IDLE, REJECTED, StepState
-
-Update = Generator[bool, None, None]
 
 
 class StepController:
@@ -32,6 +31,9 @@ class StepController:
         self.passes = Passes(phases, self.batches)
         self.graphs = GraphLaunches(phases, self.batches)
         self.errors = Errors(phases, self.passes)
+        self.members: MemberUpdates | None = None
+        if components.optimizer_set:
+            self.members = MemberUpdates(phases, self.batches, WeakMethod(self.update))
 
     def update(
         self,

@@ -30,6 +30,7 @@ from surefoot._step import (
     MAX_MICRO_BATCHES,
     REJECTED,
     BackwardCall,
+    Drop,
     Finding,
     MicroBatch,
     StepState,
@@ -60,6 +61,8 @@ class Drops:
         self._components, self._options, self._state = components, options, state
         self._actions, self._backup, self._pre_clip, self._replayer = actions, backup, pre_clip, state.replayer
         self._memory, self._edits = Memory(), GradientEdits(components)
+        # A loop may edit each gradient just before its own update, and by then others have been applied.
+        self._edits.is_unknown = components.optimizer_set is not None
         self.reports = DropReports(components, options, state, actions, self._memory)
         #: An adapter's correction of the gradients of a step that has been run again, before they are clipped.
         self.after_passes: Callable[[StepState], object] = ignore
@@ -72,6 +75,11 @@ class Drops:
         self._accumulates = False
         #: Takes back the losses that the loop has been given in advance.
         self._estimates = ExitStack()
+
+    @property
+    def running_drop(self) -> Drop | None:
+        """What the backward pass that is running does without."""
+        return self._repair.drop if self._repair else None
 
     def is_on_alert(self, step: StepState) -> bool:
         return step.number < self._heeds_until and self._may_search()

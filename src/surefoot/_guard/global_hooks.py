@@ -86,7 +86,12 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
         parts = [part for part, result, _ in scaled if result is root] or [part for part, _, _ in scaled]
         loss = parts[0] if len(parts) == 1 else torch.stack([part.detach().float().sum() for part in parts]).sum()
     listeners, running, is_ours, live = PATCHES.listeners(), [], False, None
+    sets = []
     try:
+        for listener in listeners:
+            if (members := listener.controller.members) and listener.controller.phases.thread == threading.get_ident():
+                sets.append(members)
+                members.backward_starting()
         # A pass can be run again if it starts from one loss.
         if (
             root is not None
@@ -110,7 +115,10 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
                     if drops := controller.phases.drops:
                         drops.after_backward(controller.phases.step)
         for controller, started in running:
-            is_ours |= controller.passes.backward_ended(started, loss, live)
+            if controller.passes.backward_ended(started, loss, live):
+                is_ours = True
+                if controller.members:
+                    controller.members.has_latest_pass = True
     except BaseException as error:
         for controller, _ in running:
             controller.errors.raised(error, recorder.capture(loss))
@@ -121,7 +129,12 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
         for _, started in running:
             if started.hook:
                 started.hook.__exit__(None, None, None)
-    return thread.backward_ended(is_ours=is_ours)
+        for members in sets:
+            members.is_in_pass = False
+    thread.backward_ended(is_ours=is_ours)
+    for members in sets:
+        members.backward_ended()
+    return None
 
 
 def _live_pass(

@@ -21,9 +21,10 @@ from surefoot._compat.compiler import eagerly
 from surefoot._compat.cuda import is_capturing
 from surefoot._compat.deepspeed import ZeRO
 from surefoot._guard import global_hooks
-from surefoot._guard.controller import StepController, Update
+from surefoot._guard.controller import StepController
 from surefoot._guard.cuda_graphs import CAPTURED
 from surefoot._guard.errors import GUARDED
+from surefoot._guard.members import Update
 from surefoot._patching import wrap
 from surefoot._recording import recorder
 from surefoot._recording.thread import local
@@ -31,6 +32,7 @@ from surefoot._state.optimizer import gradients_of, inner_optimizers, parameters
 from surefoot._stats.pre_clip import Clipped
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_ONE_BY_ONE = "each parameter has an optimizer of its own, which {}. To guard it, use one optimizer for all."
 
 
 class _Rejected(BaseException):
@@ -59,17 +61,27 @@ class Hooks:
         #: A wrapper that had no gradients yet, whose update is checked when it calls the optimizer inside it.
         self._unchecked: ref[Optimizer] | None = None
         self._uncompiled = eagerly(lambda function, *args: function(*args))
-        for optimizer in controller.components.optimizers:
+        for optimizer in controller.components.stepped_optimizers:
             self._add_optimizer(optimizer)
         if controller.options.record:
             for listener in (controller.passes, controller.errors):
                 self._undo.callback(recorder.subscribe(listener).remove)
             recorder.forget(controller.components.parameters())
         self._undo.callback(global_hooks.add(self))
-        for optimizer in controller.components.optimizers:
-            watcher = finalize(optimizer, _optimizer_freed, ref(self))
-            watcher.atexit = False
-            self._undo.callback(watcher.detach)
+        for optimizer in controller.components.stepped_optimizers:
+            self._release_with(optimizer)
+
+    def add_member(self, optimizer: Optimizer) -> None:
+        """Take in the optimizer of one more parameter, which is about to step for the first time."""
+        assert self.controller.members
+        self.controller.members.add(optimizer)
+        self._add_optimizer(optimizer)
+        self._release_with(optimizer)
+
+    def _release_with(self, optimizer: Optimizer) -> None:
+        watcher = finalize(optimizer, _optimizer_freed, ref(self))
+        watcher.atexit = False
+        self._undo.callback(watcher.detach)
 
     def outer(self, optimizer: Any) -> Optimizer | None:
         """Return the guarded optimizer that this one is or is inside of, if there is one."""
@@ -93,7 +105,8 @@ class Hooks:
 
     def release(self) -> None:
         """Once no optimizer is left, undo the hooks, whose reference cycles would keep the model until a collection."""
-        if not self.controller.components.optimizers:
+        if not self.controller.components.stepped_optimizers:
+            self.controller.components.optimizer_set = None
             self._undo.close()
             self.controller.state.close()
             recorder.clear()
@@ -106,9 +119,9 @@ class Hooks:
         self.controller.close()
         self._undo.close()
 
-    def give_up(self) -> None:
-        """Leave alone a run whose updates are in a CUDA graph."""
-        self.controller.give_up(CAPTURED)
+    def give_up(self, reason: str = CAPTURED) -> None:
+        """Leave alone a run whose updates cannot be withheld, such as those in a CUDA graph."""
+        self.controller.give_up(reason)
         self.close()
 
     def _wrap_step(self, optimizer: Optimizer) -> Callable[[], None]:
@@ -166,7 +179,8 @@ class Hooks:
         closure = kwargs.get("closure", args[0] if args else None)
         if not callable(closure):
             # A wrapper may make gradients that no backward pass has left, as Opacus does from those of each sample.
-            if is_wrapped and self.controller.step.gradients is None and inner_optimizers(optimizer):
+            has_none = self.controller.step.gradients is None and not self.controller.members
+            if is_wrapped and has_none and inner_optimizers(optimizer):
                 self._unchecked = ref(optimizer)
                 self._begin(optimizer, checks_later=True)
             elif not self._begin(optimizer) and is_wrapped:
@@ -198,10 +212,13 @@ class Hooks:
         if is_capturing():
             self.give_up()
             return True
+        if (members := self.controller.members) and how:
+            self.give_up(_ONE_BY_ONE.format("takes a closure"))
+            return True
         if (key := ref(optimizer)) in self._running:  # one that raised where no wrapper saw it
             self._abort(key)
         self._updates[key] += 1
-        is_allowed = next(update := self.controller.update(optimizer, **how))
+        is_allowed = next(update := members.update(optimizer) if members else self.controller.update(optimizer, **how))
         self._running[key] = update
         return is_allowed
 
@@ -242,6 +259,9 @@ class Hooks:
     def scaler_step(self, step: Callable[[], Any], scaler: GradScaler, optimizer: Optimizer) -> Any:
         """On an overflow a scaler never calls an unfused optimizer, so that update is reported from here."""
         controller, outer = self.controller, self.outer(optimizer) or optimizer
+        if controller.members:
+            self.give_up(_ONE_BY_ONE.format("is stepped by a GradScaler"))
+            return step()
         controller.components.scaler = scaler
         updates, result = self._updates[ref(outer)], None
         was_unscaled = controller.options.drop_samples and grad_scaler.is_unscaled(scaler, optimizer)

@@ -72,7 +72,7 @@ class Phases:
         self._buffers = BufferRepairs(components.buffers, options, self.actions)
         self.lone = LoneSteps(components, options, self.state)
         self.pre_clip = PreClipMonitor(components)
-        self._finite = FiniteMonitor(components)
+        self.finite = FiniteMonitor(components)
         parts = self.state, self.actions, self.backup, self.pre_clip
         self.drops = Drops(components, options, *parts) if options.drop_samples else None
         #: What the update that is being checked does without.
@@ -141,7 +141,9 @@ class Phases:
         is_first_call = key not in step.requested  # a closure may be called many times
         if step.phase is not REJECTED:
             if step.updated and (step.phase is ACCUMULATING or key in step.updated):
-                self._interleaves = True
+                self._interleaves = not self.components.optimizer_set
+            if self.components.optimizer_set:
+                history.layers.used_gradients = self.components.used_gradients
             stats, harmless = self._check(optimizer, history, overflow=overflow)
             self.components.masks.has_been_checked = True
         step.requested += [key] * is_first_call
@@ -178,11 +180,11 @@ class Phases:
         pending, self._pending = self._pending, []
         if step.phase is UPDATING and step.stats:
             history = self.checks.histories[key]
-            suspicious = step.stats.risk is not Risk.NONE and self._finite.update_is_suspicious(optimizer)
+            suspicious = step.stats.risk is not Risk.NONE and self.finite.update_is_suspicious(optimizer)
             if suspicious and (found := self.checks.run(When.RESULT_NOT_FINITE, step, history)):
                 self._reject(found[0])
             else:
-                self._finite.mark_state_verified(optimizer)
+                self.finite.mark_state_verified(optimizer)
                 for each in pending:
                     self.actions.carry_out(step, *each)
                 step.enter(APPLIED)
@@ -290,7 +292,7 @@ class Phases:
         if drops and optimizer:
             slots |= drops.measure(step)
         slots = self.components.ranks.mean(slots | history.measure() if is_followed else slots)
-        step.stats = stats = self._finite.judge(step, optimizer, slots, final=final)
+        step.stats = stats = self.finite.judge(step, optimizer, slots, final=final)
         finding, is_fault = None, False
         if stats.suspicious or stats.has_bad_value or stats.overflow:
             repaired = self._buffers.repair(step, stats)
@@ -321,7 +323,7 @@ class Phases:
         if self.pre_clip.waiting:
             self.pre_clip.catch_up()
         self.step.micro_batches[-1].flags += recorder.take_flags()
-        return self._finite.measure(self.step, optimizer, overflow)
+        return self.finite.measure(self.step, optimizer, overflow)
 
     def _is_routine_overflow(self, finding: Finding, stats: StepStats) -> bool:
         """If the scale were kept after such a step, as after a fault, it would never fall to one that works."""
@@ -355,7 +357,7 @@ class Phases:
         step.micro_batches = step.micro_batches or [MicroBatch()]
         with self.components.ranks.alone():
             slots = self.components.ranks.mean(self._measure(optimizer, overflow))
-            step.stats = self._finite.judge(step, optimizer, slots, final=False)
+            step.stats = self.finite.judge(step, optimizer, slots, final=False)
             found = self.checks.run(When.NOT_FINITE, step, self.checks.history_of(optimizer))
             if step.passes and all(each.drop and each.drop.rest is None for each in step.passes):
                 found.append(Finding(kind="fault", harm="none of its micro-batches is finite"))

@@ -85,6 +85,12 @@ PATCHES = {
         "pytorch_lightning.trainer.trainer:Trainer.fit": "lightning",
         "transformers.trainer:Trainer.train": "huggingface",
     },
+    "pyro": {
+        "pyro.infer.svi:SVI.step": "step",
+    },
+    "unguarded": {
+        "torch:autograd._engine_run_backward": "engine",
+    },
     "discovery": {
         "torch:Tensor.backward": "backward",
         "torch.autograd:backward": "backward",

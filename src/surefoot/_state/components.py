@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -13,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from surefoot._compat.data_parallel import FSDP2
 from surefoot._compat.deepspeed import LossScale, ZeRO, engine_of, is_engine
 from surefoot._compat.dispatch import is_dense
+from surefoot._compat.gradient_hooks import acts_on_its_gradient
 from surefoot._compat.heap import instances_of
 from surefoot._distributed.parallel import SUPPORTED, DataParallel, ParallelModel, unsupported_set_up
 from surefoot._distributed.ranks import Ranks
@@ -20,6 +22,7 @@ from surefoot._state.buffers import SavedBuffers
 from surefoot._state.masks import WeightMasks
 from surefoot._state.modules import Models, as_module, parameters_in, without_fsdp
 from surefoot._state.optimizer import gradients_of, inner_optimizers, is_set, parameters_held_elsewhere, parameters_of
+from surefoot._state.optimizer_set import OptimizerSet
 
 # Their optimizers only pass calls on, and take no hooks.
 _FRAMEWORKS = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -45,6 +48,12 @@ class TrainingComponents(ParallelModel):
         self.given_model = model
         self.model = _as_module(model)
         _refuse_unsupported(list(self.model.modules()))
+        if len(given) > 1 and step_in_backward(innermost := list(map(_innermost, given))):
+            given = [OptimizerSet.of(innermost)]
+        #: Stands for the optimizers of single parameters, for as long as one of them is alive.
+        self.optimizer_set = given[0] if given and isinstance(given[0], OptimizerSet) else None
+        #: By parameter id, the squared norms of the gradients that updates inside this backward pass have been given.
+        self.used_gradients: dict[int, float] = {}
         self._optimizers = [ref(_innermost(optimizer)) for optimizer in given]
         self.has_one_optimizer = len(given) == 1
         _refuse_unsupported(self.parameters())
@@ -86,6 +95,11 @@ class TrainingComponents(ParallelModel):
     @property
     def optimizers(self) -> list[Optimizer]:
         return list(filter(is_set, map(ref.__call__, self._optimizers)))
+
+    @property
+    def stepped_optimizers(self) -> list[Optimizer]:
+        """Those whose `step` the loop calls."""
+        return self.optimizer_set.members if self.optimizer_set else self.optimizers
 
     @property
     def schedulers(self) -> list[Any]:
@@ -231,6 +245,16 @@ class TrainingComponents(ParallelModel):
                 "the ranks hold different models, as pipeline stages do, and pipeline parallelism is not "
                 "supported. For runs that are independent of each other, give each its own process_group."
             )
+
+
+def has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def step_in_backward(optimizers: list[Optimizer]) -> bool:
+    """Return whether each optimizer has one parameter, with a hook that may step it, in a run of one process."""
+    held = list(map(parameters_of, optimizers))
+    return not has_several_ranks() and all(len(each) == 1 and acts_on_its_gradient(each[0]) for each in held)
 
 
 def _as_list(value: Any) -> list[Any]:

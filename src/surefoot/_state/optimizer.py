@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from surefoot._state.buffers import overwrite
 from surefoot._state.copies import copy_tree, restored
+from surefoot._state.optimizer_set import OptimizerSet
 from surefoot._tensors.trees import clone_tree, leaves
 
 #: Attributes that hold no training state. The last two are lent by a GradScaler for one step.
@@ -53,6 +54,9 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """Return the optimizers that a wrapper such as Lookahead or SAM holds in its attributes, at any depth."""
+    if isinstance(optimizer, OptimizerSet):  # in a copy, the one that steps is no member
+        members = dict.fromkeys([*optimizer.members, *filter(None, [optimizer.stepping])])
+        return [each for member in members for each in with_inner(member)]
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():
@@ -81,7 +85,7 @@ def state_to_come(optimizer: Optimizer) -> list[Tensor]:
     return [
         parameter
         for member in with_inner(optimizer)
-        if not state_tensors(member)
+        if not (state_tensors(member) or isinstance(member, OptimizerSet))
         for group, parameters in groups_of(member)
         for parameter in parameters * _state_tensors_per_parameter(member, group)
         if parameter.requires_grad
@@ -103,7 +107,7 @@ def optimizer_state(optimizer: Optimizer, names: Names) -> OptimizerState:
     states = []
     for member in with_inner(optimizer):
         attributes = {}
-        for key, value in vars(member).items():
+        for key, value in () if isinstance(member, OptimizerSet) else vars(member).items():
             if isinstance(value, dict):
                 if id(value) in seen:  # wrappers often share one `state` with their inner optimizer
                     continue

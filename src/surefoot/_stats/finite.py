@@ -22,7 +22,7 @@ from surefoot._state.optimizer import gradients_of, parameters_of, state_tensors
 from surefoot._stats import update_risk
 from surefoot._step import ACCUMULATING, Risk, StepState, StepStats
 from surefoot._tensors.layouts import PLAIN_TYPES, floating_values
-from surefoot._tensors.scan import DeferredScalar, add, deferred, square_sum, stack
+from surefoot._tensors.scan import DeferredScalar, add, deferred, read, square_sum, stack
 from surefoot._tensors.trees import leaves
 
 Slots = dict[str, Any]
@@ -93,6 +93,8 @@ class FiniteMonitor:
         if not (verified := known.versions == known.versions_before):
             known.alike = -_FULL_SCAN_STEPS * (known.alike > _UPDATES_ALIKE)
         understood = verified and update_risk.is_understood(optimizer, is_hooked=not components.zero)
+        if components.optimizer_set:  # its members write their state between two checks, and are assessed one by one
+            verified, understood = False, True
         weights: list[Tensor] = []
         scans_all = not verified or number % _FULL_SCAN_STEPS == 0
         if scans_all or not understood or number % _WEIGHT_SCAN_STEPS == 0:
@@ -159,6 +161,8 @@ class FiniteMonitor:
         # Under ZeRO the gradient is seen only before it is clipped.
         applied = metrics.grad_norm if self._components.zero else math.sqrt(gradient)
         suspicious, has_bad_value = not math.isfinite(harm), not math.isfinite(values)
+        if optimizer and self._components.optimizer_set:
+            optimizer = self._components.optimizer_set.stepping or optimizer
         checked, is_new = optimizer and ref(optimizer), step.phase is ACCUMULATING
         return StepStats(
             checked or None,
@@ -172,6 +176,22 @@ class FiniteMonitor:
             risk,
             is_new,
         )
+
+    def assess_member(self, member: Optimizer) -> tuple[Risk, dict[int, float]]:
+        """Return the risk of one update in an `OptimizerSet`, and its squared gradient norms by parameter id. Syncs."""
+        trained = {id(p): (p.dtype, p.grad) for p in parameters_of(member) if p.grad is not None}
+        rates = _unread(list(map(_rate, member.param_groups)))[1]
+        lr, *squares = read([rates, *(square_sum([gradient]) for _, gradient in trained.values())])
+        half = any(dtype is torch.float16 for dtype, _ in trained.values())
+        risk = update_risk.assess(
+            understood=update_risk.is_understood(member, is_hooked=True),
+            unsafe_hparams=update_risk.has_unsafe_hparams(member, half=half),
+            half=half,
+            lr=lr,
+            gradient=sum(squares),
+            weights=0.0,  # the check of the whole step reads them
+        )
+        return risk, dict(zip(trained, squares, strict=True))
 
     def update_is_suspicious(self, optimizer: Optimizer) -> bool:
         """Return whether an update may have left a non-finite value on some rank. Syncs, with a collective."""

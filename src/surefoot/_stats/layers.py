@@ -69,6 +69,8 @@ class LayerMonitor:
         self._lr_sum = 0.0
         self._allowance: float = _MOST_EARLY_SAMPLES
         self.samples_since_restart = 0
+        #: By parameter id, the squared norms of gradients that are gone by the time of a sample.
+        self.used_gradients: dict[int, float] = {}
         self._elements: Tensor | None = None
         self._shared_sums: Column | None = None
         #: The gradients at the start of this update's latest backward pass, and which were non-zero at every start.
@@ -125,10 +127,15 @@ class LayerMonitor:
         if self._shared_sums is not None:
             apart = before.sum(1) - _to_device(self._shared_sums.tolist(), device)
         self._elements, self._left = elements, None
+        has_grad, squares = [gradient is not None for gradient in gradients], _norms(gradients, device).square()
+        if self.used_gradients:
+            used = _to_device([self.used_gradients.get(id(p), -1.0) for p in self.parameters], device)
+            has_grad = [has or id(p) in self.used_gradients for has, p in zip(has_grad, self.parameters, strict=True)]
+            squares = torch.where(used < 0, squares, used)
         columns = (
-            _to_device([gradient is not None for gradient in gradients], device),
+            _to_device(has_grad, device),
             uncleared,
-            _norms(gradients, device).square(),
+            squares,
             _norms(weights, device).square(),
             elements.square().mean(1),
             (elements - before).nan_to_num(0.0).square().mean(1),  # a mask of infinities has not changed

@@ -123,6 +123,9 @@ class BackwardPass:
             elif self._has_reduced and (shards := self._components.gradients()):
                 self._parts.append(square_sum(shards) * shard_count(shards[0]))  # so that the ranks' mean is the whole
             return bool(self._parts)
+        if used := self._components.used_gradients:
+            self._parts.append(sum(used.values()))
+            return True
         before, versions, self._before = self._before, self._versions, []
         first = list(islice(filter(is_set, map(_grad, self.leaves)), 1))
         self._versions = tensor_versions(first)
