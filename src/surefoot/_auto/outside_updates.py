@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +28,8 @@ _AGREEMENT = 0.2
 class _Pass:
     """A few values of some of the tensors that a backward pass has reached, and of their gradients."""
 
-    tensors: list[ref[Tensor]]
+    #: torch refuses to swap a tensor that has a weak reference.
+    ids: list[int]
     shapes: list[torch.Size]
     values: list[Tensor]
     gradients: list[Tensor | None]
@@ -45,9 +45,18 @@ class OutsideUpdates:
         self._is_in_place = True
 
     @property
-    def tensors(self) -> list[Tensor]:
-        """Those of the latest pass that are still alive."""
-        return [each for weak in (self._latest.tensors if self._latest else ()) if (each := weak()) is not None]
+    def ids(self) -> list[int]:
+        """Those of the tensors that the latest pass has reached."""
+        return self._latest.ids if self._latest else []
+
+    def leaves(self) -> list[Tensor]:
+        """Return those tensors, as far as they still have their gradients."""
+        with engine.unobserved():
+            ids = set(self.ids)
+            found = {id(each): each for each in instances_of(Tensor) if id(each) in ids}
+            return [
+                each for each in map(found.get, self.ids) if each is not None and each.is_leaf and each.grad is not None
+            ]
 
     @property
     def are_proven(self) -> bool:
@@ -72,9 +81,9 @@ class OutsideUpdates:
 
     def _compare(self, tensors: list[Tensor], *, accumulates: bool) -> _Pass:
         earlier = self._latest
-        is_in_place = list(map(id, tensors)) == list(map(id, self.tensors))
+        is_in_place = list(map(id, tensors)) == self.ids
         shapes = [tensor.shape for tensor in tensors]
-        self._latest = now = _Pass(list(map(ref, tensors)), shapes, list(map(_sample, _followed(tensors))), [])
+        self._latest = now = _Pass(list(map(id, tensors)), shapes, list(map(_sample, _followed(tensors))), [])
         if not (earlier and earlier.gradients and earlier.shapes == shapes):
             return now
         # A forward pass may change weights, as an embedding with `max_norm` does, but it clears no gradient.
@@ -91,8 +100,8 @@ class OutsideUpdates:
     def name(self) -> str | None:
         """Return what is being trained, or None if it is rather an input, as in an adversarial attack."""
         assert self._latest
-        tensors, shapes = self.tensors, self._latest.shapes
-        if models := holders_of(list(map(id, tensors)), None):
+        shapes = self._latest.shapes
+        if models := holders_of(self.ids, None):
             return ", ".join(map(class_name, models))
         modules = [module for module in instances_of(nn.Module) if parameter_ids(module)]
         if len(shapes) > 1:  # `torch.func` runs a module on other tensors than its own

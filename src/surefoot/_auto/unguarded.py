@@ -45,7 +45,7 @@ class UnguardedRuns:
 
     def latest_leaves(self) -> list["Tensor"]:
         """Return the tensors that the latest backward pass has reached, if it was looked at."""
-        return self._updates.tensors if self._updates else []
+        return self._updates.leaves() if self._updates else []
 
     def watch(self, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.passes != self._latest_watched + 1:
@@ -67,7 +67,7 @@ class UnguardedRuns:
     def _tell(self, updates: "OutsideUpdates") -> None:
         from surefoot._auto.models import trains
 
-        ids = set(map(id, updates.tensors))
+        ids = set(updates.ids)
         holders = [optimizer for optimizer in self.built if trains(optimizer, ids)]
         if self.built and not holders and self.passes < _PATIENCE:
             return
