@@ -38,6 +38,11 @@ def beside_an_idle_optimizer(model):
     yield from by_hand(model)
 
 
+def beside_another_model_s_optimizer(model):
+    _optimizer = torch.optim.SGD(nn.Linear(3, 3).parameters())
+    yield from by_hand(model)
+
+
 def with_accumulation(model):
     while True:
         for _ in range(3):
@@ -64,7 +69,16 @@ def with_torch_func(model):
 
 
 @pytest.mark.parametrize(
-    "loop", [by_hand, through_data, beside_an_idle_optimizer, with_accumulation, with_autograd_grad, with_torch_func]
+    "loop",
+    [
+        by_hand,
+        through_data,
+        beside_an_idle_optimizer,
+        beside_another_model_s_optimizer,
+        with_accumulation,
+        with_autograd_grad,
+        with_torch_func,
+    ],
 )
 def test_an_update_without_an_optimizer_is_told_once_in_the_first_steps(auto, caplog, loop):
     def train():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from surefoot._auto.models import class_name, holders_of, parameter_ids
 from surefoot._compat import engine
@@ -16,6 +17,7 @@ from surefoot._compat.graph import leaves_of
 from surefoot._compat.heap import instances_of
 from surefoot._failures import ignoring_failures
 from surefoot._state.modules import parameters_in
+from surefoot._state.optimizer import updated_parameters
 from surefoot._tensors.layouts import PLAIN_TYPES
 
 _UPDATES_OF_PROOF = 4
@@ -96,6 +98,11 @@ class OutsideUpdates:
         if direction is not None:
             self._updates = self._updates + direction if direction * self._updates >= 0 and direction else direction
             self._is_in_place = is_in_place
+
+    def may_be_copies(self, optimizer: Optimizer) -> bool:
+        """Return whether the tensors have the shapes of an optimizer's parameters, as in an inner loop."""
+        shapes = {each.shape for each in updated_parameters([optimizer]) if not nn.parameter.is_lazy(each)}
+        return self._latest is not None and not shapes.isdisjoint(self._latest.shapes)
 
     def name(self) -> str | None:
         """Return what is being trained, or None if it is rather an input, as in an adversarial attack."""

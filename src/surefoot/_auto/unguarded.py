@@ -69,7 +69,7 @@ class UnguardedRuns:
 
         ids = set(updates.ids)
         holders = [optimizer for optimizer in self.built if trains(optimizer, ids)]
-        if self.built and not holders and self.passes < _PATIENCE:
+        if not holders and self.passes < _PATIENCE and any(map(updates.may_be_copies, self.built)):
             return
         self._updates, self._watched = None, _PASSES_WATCHED
         is_stepped = any(id(each) in self.stepped for each in holders)  # LBFGS runs many passes within one step

@@ -179,8 +179,8 @@ class Hooks:
         closure = kwargs.get("closure", args[0] if args else None)
         if not callable(closure):
             # A wrapper may make gradients that no backward pass has left, as Opacus does from those of each sample.
-            has_none = self.controller.step.gradients is None and not self.controller.members
-            if is_wrapped and has_none and inner_optimizers(optimizer):
+            may_wait = is_wrapped and not self.controller.members
+            if may_wait and self.controller.step.gradients is None and inner_optimizers(optimizer):
                 self._unchecked = ref(optimizer)
                 self._begin(optimizer, checks_later=True)
             elif not self._begin(optimizer) and is_wrapped:
