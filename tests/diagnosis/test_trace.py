@@ -100,7 +100,7 @@ def test_a_step_with_its_own_backward_pass_is_still_a_fault_of_the_loss():
 
 
 def test_its_own_failure_is_logged_and_not_raised(caplog, monkeypatch):
-    monkeypatch.setattr("surefoot._diagnosis.taint._other_state", lambda *_: 1 / 0)
+    monkeypatch.setattr("surefoot._diagnosis.taint.tensor_attributes", lambda *_: 1 / 0)
     assert once(nn.Linear(6, 3), batch_with_blanks(), standardised_loss) is None
     assert "Tracing failed" in caplog.text
 

@@ -93,7 +93,7 @@ def test_state_that_an_earlier_step_spoiled_is_not_blamed_on_this_batch():
         recording = recorder.capture(model(torch.randn(8, 3), hidden).sum())
     found = diagnose_recorded(model, recording)
     assert (found.path, found.samples) == ("hx", [2])
-    assert found.hint.startswith("hx, which is carried over from an earlier step")
+    assert found.hint.startswith("hidden, which is carried over from an earlier step")
 
 
 class Scaled(nn.Module):

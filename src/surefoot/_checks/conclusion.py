@@ -1,4 +1,4 @@
-"""From the evidence on a troubled step to its root cause: the highest in rank of the causes that fit."""
+"""From the evidence on a step to its root cause: the highest in rank of the causes that fit."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,10 +10,9 @@ from surefoot._checks.evidence import Evidence
 from surefoot._checks.optimizer_settings import ascends_on_purpose
 from surefoot._checks.wording import listed, sentences
 from surefoot._records import Diagnosis, Hint, RootCause
+from surefoot._records.explanation import as_sentence
 from surefoot._records.root_cause import OF_THE_WHOLE_RUN
 from surefoot._step import Finding
-
-_NOT_THE_BATCH = "Earlier batches fail on these weights too, so changing this batch will not help."
 
 
 class Conclusion(NamedTuple):
@@ -31,18 +30,24 @@ class Conclusion(NamedTuple):
     step: int = 0
 
     def repeated(self) -> "Conclusion":
-        """Return the conclusion of an earlier step, as it is given for the same trouble again."""
+        """Return the conclusion of an earlier step, as it is given when the same happens again."""
         if not (cause := self.cause):
             return self
         return self._replace(cause=replace(cause, evidence=f"Same cause as at step {self.step}. {cause.evidence}"))
 
     def added_to(self, finding: Finding) -> Finding:
-        """Return the finding with this conclusion."""
+        """Return the finding with this conclusion. The cause is called unknown only where no fix is known either."""
         diagnosis, cause = finding.diagnosis and self._without_blame(finding.diagnosis), self.cause
-        hint = Hint.of(diagnosis.hint if diagnosis else None)
-        if diagnosis and cause and cause.kind == "unsafe_op" and hint.fix and hint.fix.lower() != cause.fix.lower():
-            diagnosis = replace(diagnosis, hint=hint.with_explanation(""))  # its fix was tried, and failed
-        return replace(finding, root_cause=self.cause, ruled_out=self.note, diagnosis=diagnosis)
+        if not (diagnosis and diagnosis.hint):
+            return replace(finding, root_cause=cause, ruled_out=self.note, diagnosis=diagnosis)
+        hint = Hint.of(diagnosis.hint)
+        if not (cause or hint.fix):
+            hint = hint.with_explanation(sentences(hint.explanation, self.note))
+        elif cause and cause.kind == "unsafe_op" and as_sentence(hint.fix) != cause.fix:
+            hint = hint.with_explanation(hint.explanation)  # its fix was tried, and failed
+        elif cause and cause.kind in OF_THE_WHOLE_RUN and hint.mechanism == "zero_probability":
+            cause = replace(cause, fix=f"{cause.fix} To keep the logarithm finite on any weights, {hint.fix}")
+        return replace(finding, root_cause=cause, diagnosis=replace(diagnosis, hint=hint))
 
     def _without_blame(self, diagnosis: Diagnosis) -> Diagnosis:
         """Take the blame off the samples, and the advice off the operation, where the weights are what has failed."""
@@ -53,7 +58,7 @@ class Conclusion(NamedTuple):
         hint = diagnosis.hint
         # A logarithm that is taken together with the softmax or the sigmoid is finite on any finite weights.
         if hint and kind not in ("unsafe_op", "precision") and Hint.of(hint).mechanism != "zero_probability":
-            hint = Hint.of(hint).with_explanation(_NOT_THE_BATCH if self.weights_fail else "")
+            hint = Hint.of(hint).with_explanation("")
         diagnosis = replace(diagnosis, dataset_indices=None, rows=(), batch_number=None, batch_indices=None)
         return replace(diagnosis, samples=None, cause="model", hint=hint)
 

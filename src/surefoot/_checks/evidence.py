@@ -17,6 +17,7 @@ from surefoot._checks.weights import AfterPartOfUpdate, FromCopy
 from surefoot._checks.wording import loss_phrase
 from surefoot._diagnosis import half_of
 from surefoot._records import Diagnosis, Hint
+from surefoot._records.input_names import input_name
 from surefoot._replay import Outcome, Weights
 from surefoot._state.optimizer import parameters_of
 from surefoot._step import Finding
@@ -81,6 +82,9 @@ class Evidence:
         """The rise of a batch's loss that shows the same trouble."""
         trend = self.trend
         return max(min(trend.margin, 0.3 * self.rise) if self.rise > 0 else trend.margin, trend.noise)
+
+    def input_name(self, path: str) -> str:
+        return input_name(self.batch.recording.inputs, path) if self.batch and self.batch.recording else path
 
     def loss_of(self, batch: Batch | None, weights: Weights | None = None) -> float | None:
         """Return a batch's loss on these weights: infinity if it has a fault, and None if it cannot be run."""
@@ -230,9 +234,10 @@ class Evidence:
                 continue
             # A negative value among positive ones is a code for missing data, if the step has failed on it.
             if max(-low, high) > limit or (self.is_fault and low < 0 <= min(bounds) < max(bounds)):
+                subject = f"Its input `{self.input_name(path)}`" if path else "It"
                 return (
-                    f"{f'Its input `{path}`' if path else 'It'} runs from {low:.4g} to {high:.4g}, and in earlier "
-                    f"batches from {min(bounds):.3g} to {max(bounds):.3g}."
+                    f"{subject} runs from {low:.4g} to {high:.4g}, and in earlier batches from {min(bounds):.3g} to "
+                    f"{max(bounds):.3g}."
                 )
         return None
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from surefoot._checks.history import History
 from surefoot._checks.repairs import repairs_gradients
 from surefoot._failures import ignoring_failures
-from surefoot._records import Diagnosis
+from surefoot._records import Diagnosis, Hint
 from surefoot._state.components import TrainingComponents
 from surefoot._state.modules import is_ordinary
 from surefoot._state.optimizer import parameters_of
@@ -24,18 +24,16 @@ from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import leaves
 
 _TABLE_ROWS = 20
-_BEFORE_UPDATE = (
-    "It was not finite before optimizer.step(). Check the initialisation, the checkpoint that was loaded, code that "
-    "writes to it, and the hardware."
+_BEFORE_UPDATE = "It was not finite before optimizer.step()."
+_CHECK_WRITES = "check the initialisation, the checkpoint that was loaded, code that writes to it, and the hardware."
+_MASK = "An infinity that is meant as a mask belongs in a buffer."
+_AFTER_UPDATE = Hint("Its gradient was finite.", fix="check the learning rate and the optimizer's other settings.")
+_NO_UPDATE = Hint(
+    "The guard's optimizer has not stepped since then, so something else wrote it, such as a hand-written update.",
+    fix="make the update in optimizer.step(), where the guard can withhold it.",
 )
-_MASK = " An infinity that is meant as a mask belongs in a buffer."
-_AFTER_UPDATE = "Its gradient was finite. Check the learning rate and the optimizer's other settings."
-_NO_UPDATE = (
-    "The guard's optimizer has not stepped since then, so something else wrote it, such as a hand-written update. "
-    "The guard can only withhold an update that goes through optimizer.step()."
-)
-_AFTER_BACKWARD = (
-    "The gradients were finite when the backward pass ended. Check the code between it and optimizer.step()."
+_AFTER_BACKWARD = Hint(
+    "The gradients were finite when the backward pass ended.", fix="check the code between it and optimizer.step()."
 )
 
 
@@ -111,7 +109,8 @@ def with_damage(components: TrainingComponents, finding: Finding) -> Finding:
     if any(damaged for damaged, _ in reports):
         return replace(finding, damaged=True)
     if name := next((name for _, name in reports if name), None):
-        hint = f"{name} now holds NaN, and none of the guard's optimizers trains it. Pass them all, as a list."
+        seen = f"{name} now holds NaN, and none of the guard's optimizers trains it."
+        hint = Hint(seen, fix="pass all the optimizers to the guard, as a list.")
         return replace(finding, damaged=True, diagnosis=Diagnosis(harm=finding.harm, tensor=name, hint=hint))
     return finding
 
@@ -183,7 +182,7 @@ def _bad_state(components: TrainingComponents, *, updated: bool) -> _Seen | None
         phase="optimizer" if updated or label != name else "parameter",
         tensor=name,
         harm=f"{label} {'came out of the update with' if updated else 'already held'} {_counts(tensor)}",
-        hint=_AFTER_UPDATE if updated else _BEFORE_UPDATE + ("" if has_nan(tensor) else _MASK),
+        hint=_AFTER_UPDATE if updated else Hint(_BEFORE_UPDATE, "" if has_nan(tensor) else _MASK, _CHECK_WRITES),
         cause=None if updated else "model",
         tensors=tuple(summarize(label, tensor) for _, label, tensor in bad[:_TABLE_ROWS]),
     )

@@ -1,7 +1,7 @@
 """Finds the large tensors of a batch, and lets an experiment run on them at a size of 1."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from surefoot._checks.history import Batch
 from surefoot._checks.wording import listed
 from surefoot._compat.dispatch import is_dense
+from surefoot._records.input_names import input_name
 from surefoot._tensors.scan import read
 from surefoot._tensors.trees import copy_batch, parse_batch
 
@@ -23,15 +24,16 @@ class Rescaled:
     """Divides tensors by their sizes. Unlike standardising, that keeps each sign and each zero."""
 
     sizes: tuple[tuple[str, float], ...]
+    inputs: Any = field(compare=False, repr=False)
 
     @classmethod
     def of(cls, batch: Batch | None) -> "Rescaled | None":
         """Return None if no tensor of the batch is large. Syncs."""
-        leaves = parse_batch(batch.recording.inputs).leaves() if batch and batch.recording else ()
-        tensors = {path: leaf for path, leaf in leaves if _is_data(leaf)}
+        inputs = batch.recording.inputs if batch and batch.recording else None
+        tensors = {path: leaf for path, leaf in parse_batch(inputs).leaves() if _is_data(leaf)}
         sizes = zip(tensors, read([_size(tensor) for tensor in tensors.values()]), strict=True)
         large = tuple((path, size) for path, size in sizes if LARGE <= size < math.inf)
-        return cls(large) if large else None
+        return cls(large, inputs) if large else None
 
     def __call__(self, inputs: Any) -> Any:
         sizes = dict(self.sizes)
@@ -42,7 +44,8 @@ class Rescaled:
         return max(size for _, size in self.sizes)
 
     def __str__(self) -> str:
-        parts = [f"{size:,.0f} in {f'its entry `{path}`' if path else 'it'}" for path, size in self.sizes]
+        named = ((input_name(self.inputs, path), size) for path, size in self.sizes)
+        parts = [f"{size:,.0f} in {f'its entry `{name}`' if name else 'it'}" for name, size in named]
         return f"The batch is not scaled: its values have a typical size of {listed(parts)}."
 
 

@@ -16,7 +16,7 @@ from surefoot._checks.history import History
 from surefoot._checks.table import CAUSES, CHECKS
 from surefoot._checks.wiring.memory import Wiring
 from surefoot._options import Options
-from surefoot._records import Diagnosis, LayerHistory, Rollback, RootCause, Status, Verdict, Verdicts
+from surefoot._records import Diagnosis, Hint, LayerHistory, Rollback, RootCause, Status, Verdict, Verdicts
 from surefoot._records.verdicts import DIVERGENCE
 from surefoot._replay import Replayer
 from surefoot._state.components import TrainingComponents
@@ -145,7 +145,8 @@ class Checks:
         occasion = (
             (began, bool(last and last.step < step.number - 1)) if finding.kind == "fault" else began or step.number
         )
-        key = finding.kind, seen.phase, seen.op, seen.lineno, seen.module, seen.path, seen.cause, occasion
+        place = seen.phase, seen.op, seen.lineno, seen.module, seen.path, seen.tensor
+        key = finding.kind, place, seen.cause, Hint.of(seen.hint).explanation, occasion
         known = None if finding.kind == "divergence" else history.concluded.get(key)
         if all(self._components.ranks.gather(known is not None).values()) and known:
             conclusion = known.repeated()

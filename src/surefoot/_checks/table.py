@@ -58,6 +58,7 @@ CAUSES = (
     _high_lr(learning_rate.large_updates, rank=20),
     _growth(growth.steady_growth, rank=10),
     _bad_data(data.bad_batch, rank=10, lies_in=BATCH),
+    Cause(state.bad_weights, kind="bad_weights", rank=5),
 )
 
 CHECKS = (

@@ -4,6 +4,8 @@
 """
 
 from surefoot._diagnosis.diagnose import (
+    BE_DETERMINISTIC,
+    NOT_REPEATABLE,
     diagnose,
     diagnose_recorded,
     diagnose_step,
@@ -12,12 +14,16 @@ from surefoot._diagnosis.diagnose import (
     layout_of,
     not_repeatable,
 )
+from surefoot._diagnosis.hints import CORRECT_THE_DATA
 from surefoot._diagnosis.inputs import nan_in_inputs
 from surefoot._diagnosis.invalid_arguments import rejects_a_value
 from surefoot._diagnosis.suspects import suspects_of
 from surefoot._diagnosis.update import update_stays_finite
 
 __all__ = [
+    "BE_DETERMINISTIC",
+    "CORRECT_THE_DATA",
+    "NOT_REPEATABLE",
     "diagnose",
     "diagnose_recorded",
     "diagnose_step",

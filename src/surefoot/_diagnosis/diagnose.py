@@ -26,10 +26,11 @@ from surefoot._tensors.losses import LossFunction, require_loss_fn
 from surefoot._tensors.trees import parse_batch
 
 NOT_REPEATABLE = (
-    "The same step, from the same state, was healthy in one replay and not in another. Suspect the hardware, a "
-    "nondeterministic kernel, uninitialised memory, or state outside the model."
+    "The same step, with the same inputs, weights and RNG state, failed in one replay and not in another. That points "
+    "to the hardware, a nondeterministic kernel, uninitialised memory, or state outside the model."
 )
-_REPLAYS_DIFFER = "A second replay was healthy. It may have read other data, so the cause is unknown."
+BE_DETERMINISTIC = "try torch.use_deterministic_algorithms(True), run without custom kernels, and test the device."
+_REPLAYS_DIFFER = "A second replay was healthy. It may have read other data."
 
 
 def diagnose(
@@ -129,7 +130,9 @@ def layout_of(replays: Replays, label: Hashable, guess: Guess) -> Layout:
 def not_repeatable(found: Diagnosis, *, same_inputs: bool) -> Diagnosis:
     """Return the diagnosis of a fault that one replay had and another did not."""
     same_inputs = same_inputs and not other_threads_may_draw()
-    hint = Hint.of(found.hint).with_explanation(NOT_REPEATABLE if same_inputs else _REPLAYS_DIFFER)
+    hint = Hint.of(found.hint).with_explanation(_REPLAYS_DIFFER)
+    if same_inputs:
+        hint = Hint(hint.seen, NOT_REPEATABLE, BE_DETERMINISTIC, hint.mechanism)
     return replace(found, samples=None, cause="transient" if same_inputs else None, reproduced=False, hint=hint)
 
 

@@ -18,11 +18,17 @@ from surefoot._diagnosis.provenance import Kind, OpRecord, Origin
 from surefoot._diagnosis.sites import Line, Site, public_name
 from surefoot._records import Hint, TensorSummary
 from surefoot._records.diagnosis import Cause
+from surefoot._records.explanation import as_sentence
 from surefoot._records.hint import Mechanism
 from surefoot._tensors.layouts import dtype_name
 
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "remainder": "%", "floor_divide": "//"}
 _MAX_ROWS_SHOWN = 5
+CORRECT_THE_DATA = (
+    "correct or remove these rows in the dataset, or fill in such values when loading it. Multiplying by a mask does "
+    "not remove them."
+)
+_RESET = "reset its bad values where it is passed on, as in state = state.detach().nan_to_num(0, 0, 0)."
 
 
 def write_hint(origin: Origin, *, only_in_gradient: bool) -> tuple[Hint, Cause | None]:
@@ -36,28 +42,25 @@ def write_hint(origin: Origin, *, only_in_gradient: bool) -> tuple[Hint, Cause |
         return Hint(seen, fix="use a finite value.", mechanism="nonfinite_constant"), None
     if origin.kind is Kind.UNTRACED:
         return _untraced(origin, record), None
-    cause: Cause | None = None
-    if site is None:
-        seen, explanation, fix, cause = _preexisting(origin, record)
-    else:
-        seen, explanation, fix = _computed(record, site), "", ""
-        if rule := _find_rule(record, site):
-            explanation = rule.explanation.format(
-                limit=dtype_limit(record.dtype), divisor=record.producer("other").name
-            )
-            fix, cause = _fix(rule, site), rule.cause
+    hint, cause = _preexisting(origin, record) if site is None else _by_rule(record, site)
+    explanation = hint.explanation
     if only_in_gradient:
         explanation = (
             f"The loss stayed finite, but the backward pass still uses this value, and 0 * {number(record.result)} "
             f"is NaN: masking afterwards, as with torch.where, does not help. {explanation}"
         ).strip()
-    return Hint(seen, explanation, fix, _mechanism(record)), cause
+    return Hint(hint.seen, explanation, hint.fix, hint.mechanism), cause
 
 
-def carried_state_hint(origin: Origin, record: OpRecord) -> Hint:
-    """Return the hint for an input that the model has computed in an earlier step."""
-    seen = f"{origin.name}, which is carried over from an earlier step, has {_status(record)}."
-    return Hint(seen, mechanism="carried_state")
+def _by_rule(record: OpRecord, site: Site) -> tuple[Hint, Cause | None]:
+    seen, mechanism = _computed(record, site), _mechanism(record)
+    if rule := _find_rule(record, site):
+        explanation = rule.explanation.format(limit=dtype_limit(record.dtype), divisor=record.producer("other").name)
+        return Hint(seen, explanation, _fix(rule, site), mechanism), rule.cause
+    if mechanism == "nonfinite_constant":
+        explanation = "The operation was given a Python number that is not finite."
+        return Hint(seen, explanation, "check where that number is computed.", mechanism), None
+    return Hint(seen, mechanism=mechanism), None
 
 
 def _mechanism(record: OpRecord) -> Mechanism | None:
@@ -89,23 +92,36 @@ def _status(record: OpRecord) -> str:
     return f"{record.output.status if record.output else record.bad} among its {record.total:,} values"
 
 
-def _entry(origin: Origin) -> str:
-    return f"batch's entry {origin.name}" if origin.name else "batch"
+def input_phrase(path: str | None, written: str | None) -> str:
+    if path and written not in (None, path, path.partition(".")[0]):
+        return f"the input {written}"
+    return f"the batch's entry {path}" if path else "the batch"
 
 
-def _preexisting(origin: Origin, record: OpRecord) -> tuple[str, str, str, Cause | None]:
-    """Return what was seen, the explanation, the fix and the cause, for values that the step started from."""
+def _preexisting(origin: Origin, record: OpRecord) -> tuple[Hint, Cause | None]:
+    """Return the hint and the cause for values that the step started from."""
+    if origin.is_carried:
+        seen = f"{origin.written or origin.name}, which is carried over from an earlier step, has {_status(record)}."
+        explanation = (
+            "Like an RNN's hidden state, it goes into each later step, so good samples fail until it is reset."
+        )
+        cause: Cause = "batch" if origin.kind is Kind.INPUT else "model"
+        return Hint(seen, explanation, _RESET, "carried_state"), cause
     if origin.kind is Kind.INPUT:
-        fix = "fill in or drop such values when loading the data. Multiplying by a mask does not remove them."
-        return f"The {_entry(origin)} arrived with {_status(record)}.", "", fix, "batch"
+        seen = f"{as_sentence(input_phrase(origin.name, origin.written))} arrived with {_status(record)}."
+        return Hint(seen, fix=CORRECT_THE_DATA), "batch"
     if origin.name is None:
         seen = f"A tensor that is not from the batch, the model or a traced operation has {_status(record)}."
         explanation = (
             "It may be kept from an earlier step, as a hidden state or a queue is, or come from another thread."
         )
-        return seen, explanation, "if the loop keeps it, reset it when `guard.skipped` is true.", None
+        return Hint(seen, explanation, f"if the loop keeps it, {_RESET}"), None
     seen = f"{origin.name} had {_status(record)} before this step"
-    if rows := origin.rows:
+    mechanism: Mechanism | None = "bad_weights"
+    if origin.attribute:
+        explanation, mechanism = "It is a module's attribute, which skipping a step does not restore.", None
+        fix = f"check how it is computed. If it is a state that is carried from step to step, {_RESET}"
+    elif rows := origin.rows:
         ids = ", ".join(map(str, rows[:_MAX_ROWS_SHOWN])) + (", ..." if len(rows) > _MAX_ROWS_SHOWN else "")
         index = "position" if re.search("pos_|position|wpe", origin.name) else "token id"
         seen += f", in the row of {index} {ids}" if len(rows) == 1 else f", in the rows of {index}s {ids}"
@@ -115,13 +131,14 @@ def _preexisting(origin: Origin, record: OpRecord) -> tuple[str, str, str, Cause
         fix = "initialise the row, for example to the mean of the finite rows."
     elif origin.name.endswith(".grad"):
         explanation, fix = "An earlier backward pass left it there.", "call zero_grad() before accumulating."
+        mechanism = None
     elif "running_" in origin.name:
-        explanation = "An earlier batch corrupted them."
+        explanation = "An earlier batch corrupted these running statistics."
         fix = "load an earlier checkpoint, or call reset_running_stats()."
     else:
         explanation = "Skipping will not help."
         fix = "load an earlier checkpoint, or at the first step, initialise it."
-    return f"{seen}.", explanation, fix, "model"
+    return Hint(f"{seen}.", explanation, fix, mechanism), "model"
 
 
 def _untraced(origin: Origin, record: OpRecord) -> Hint:
@@ -133,7 +150,8 @@ def _untraced(origin: Origin, record: OpRecord) -> Hint:
     )
     if earlier := origin.earlier:
         line = earlier.site and earlier.site.line
-        what = f"the {_entry(earlier)}" if earlier.kind is Kind.INPUT else earlier.name or (line and _place(line))
+        what = input_phrase(earlier.name, earlier.written) if earlier.kind is Kind.INPUT else earlier.name
+        what = what or (line and _place(line))
         explanation += (
             f" That code may only have passed on the non-finite values from {what or 'an earlier operation'}."
         )

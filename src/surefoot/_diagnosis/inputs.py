@@ -4,7 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot._records import Diagnosis
+from surefoot._diagnosis.hints import input_phrase
+from surefoot._records import Diagnosis, Hint
+from surefoot._records.explanation import as_sentence
+from surefoot._records.input_names import input_name, public_path
 from surefoot._tensors.scan import has_nan
 from surefoot._tensors.summaries import summarize
 from surefoot._tensors.trees import parse_batch
@@ -17,12 +20,16 @@ def nan_in_inputs(inputs: Any) -> Diagnosis | None:
         if has_nan(tensor):
             rows = tensor.isnan().reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
             is_stacked = len(tensors) > 1 and all(len(other) == len(tensor) for other in tensors.values())
+            name = input_name(inputs, path)
             return Diagnosis(
                 phase="input",
-                path=path,
+                path=public_path(inputs, path),
                 samples=rows if is_stacked else None,
                 batch_size=len(tensor) if is_stacked else None,
-                hint="The step was not replayed, so there may be another cause too.",
-                tensors=(summarize(path, tensor),),
+                hint=Hint(
+                    f"{as_sentence(input_phrase(path, name))} holds NaN.",
+                    "The step was not replayed, so something else may fail too.",
+                ),
+                tensors=(summarize(name, tensor),),
             )
     return None

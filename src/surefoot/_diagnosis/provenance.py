@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot._compat.dispatch import Call, is_dense, tensors_in
+from surefoot._diagnosis.kept_tensors import Attribute
 from surefoot._diagnosis.sites import Site
 from surefoot._records import TensorSummary
 from surefoot._tensors.summaries import summarize
@@ -126,6 +127,11 @@ class Origin:
     rows: tuple[int, ...] = ()
     #: For untraced values, an origin whose values the untraced code may only have passed on.
     earlier: "Origin | None" = None
+    #: For a tensor that a module keeps outside its parameters and buffers, the attribute.
+    attribute: Attribute | None = None
+    #: For an input, the user's name for it, and whether the model has computed it in an earlier step.
+    written: str | None = None
+    is_result: bool = False
     time: int = field(default_factory=lambda: next(_clock))
 
     @classmethod
@@ -141,6 +147,11 @@ class Origin:
     def identity(self) -> tuple[object, ...]:
         """Equal for origins that are the same mistake, as in the iterations of a loop."""
         return self.kind, self.site, self.name, self.record and self.record.op  # a derivative is several operations
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether each step hands it to the next, as a hidden state. Ask once the forward pass is over."""
+        return self.is_result or bool(self.attribute and self.attribute.has_changed)
 
     @property
     def is_uninitialised(self) -> bool:
@@ -182,9 +193,13 @@ class Provenance:
     otherwise: Origin | None = None
 
     @property
-    def precedence(self) -> tuple[Kind, int]:
-        """Where values from two origins meet, the lesser one is blamed."""
-        return self.origin.kind, self.origin.time
+    def precedence(self) -> tuple[Kind, bool, int]:
+        """Where values from two origins meet, the lesser one is blamed.
+
+        A replay finds in an attribute what the step itself has left there, so the step's own faults come first.
+        """
+        origin = self.origin
+        return (Kind.COMPUTED, True, origin.time) if origin.attribute else (origin.kind, False, origin.time)
 
     def extend(self, step: PathStep | None, *, spreads: bool) -> "Provenance":
         """Return the path one operation longer. None stands for one whose values were not counted."""

@@ -18,10 +18,13 @@ from torch import Tensor, nn
 
 from surefoot._compat.dispatch import Call, dense_parts, is_dense
 from surefoot._diagnosis.batch_dim import Entry
+from surefoot._diagnosis.kept_tensors import tensor_attributes
 from surefoot._diagnosis.provenance import Kind, Origin, Producer, Provenance, may_be_mask, nonfinite_elements
 from surefoot._diagnosis.reads import Reads
 from surefoot._diagnosis.sample_axes import Along, SampleAxes, Tag
 from surefoot._diagnosis.sites import Site
+from surefoot._records.input_names import input_name
+from surefoot._replay import RecordedStep
 from surefoot._state.modules import without_fsdp
 from surefoot._tensors.scan import is_finite, nonfinite_among
 from surefoot._tensors.trees import join
@@ -172,19 +175,23 @@ class InitialTaint:
         self._arrays: list[tuple[Provenance, Tag, Tensor]] = []
         #: The parameters whose infinity, such as a CRF's forbidden transition, is a fault only if it does harm.
         self.masking_parameters: set[str] = set()
+        self._inputs: Any = None
+        self._carried: set[str] = set()
 
     def add_module(self, module: nn.Module, prefix: str = "") -> None:
         embeddings = (each for each in module.modules() if isinstance(each, (nn.Embedding, nn.EmbeddingBag)))
         tables = {id(p) for each in embeddings for name, p in each.named_parameters() if name == "weight"}
-        for name, _, part in self._nonfinite_parts(_other_state(module, prefix)):
-            self._taint_state(name, part, may_mask=True)
+        attributes = {each.name: each for each in tensor_attributes(module, prefix)}
+        kept = [(name, each.tensor) for name, each in attributes.items()]
+        for name, _, part in self._nonfinite_parts([*kept, *nn.Module.named_buffers(module, prefix)]):
+            self._taint_state(name, part, may_mask=True, attribute=attributes.get(name))
         self.add_parameters(dict(nn.Module.named_parameters(module, prefix)), tables)
 
     def add_parameters(self, named: dict[str, Tensor], tables: Container[int] = ()) -> None:
         """`tables` has the ids of the embedding tables."""
         for name, parameter, part in self._nonfinite_parts(named.items(), are_parameters=True):
             may_mask = not parameter.requires_grad
-            self._taint_state(name, part, may_mask, _nonfinite_rows(part) if id(part) in tables else ())
+            self._taint_state(name, part, may_mask, rows=_nonfinite_rows(part) if id(part) in tables else ())
             if may_be_mask(part) or (may_mask and not part.isnan().any()):
                 self.masking_parameters.add(name)
         gradients = ((f"{name}.grad", p.grad) for name, p in named.items() if p.grad is not None)
@@ -201,11 +208,12 @@ class InitialTaint:
         parts = nonfinite_among((pair, part) for pair in known for part in dense_parts(pair[1]))
         return [(name, tensor, part) for (name, tensor), part in parts]
 
-    def _taint_state(self, name: str, part: Tensor, may_mask: bool, rows: tuple[int, ...] = ()) -> None:
-        source = Provenance(Origin.found_in(part, Kind.STATE, name=name, rows=rows))
+    def _taint_state(self, name: str, part: Tensor, may_mask: bool, **fields: Any) -> None:
+        source = Provenance(Origin.found_in(part, Kind.STATE, name=name, **fields))
         self._taint.write(part, [(source.presuming_mask(part) if may_mask else source, None)])
 
-    def add_batch(self, entries: Iterable[Entry]) -> None:
+    def add_batch(self, entries: Iterable[Entry], step: RecordedStep) -> None:
+        self._inputs, self._carried = step.inputs, step.carried
         for path, value, axis, sample in entries:
             tag = sample if axis is None else Along(axis, 1)
             if isinstance(value, Tensor):
@@ -226,7 +234,9 @@ class InitialTaint:
 
     def _input(self, path: str, tensor: Tensor, tag: Tag) -> Provenance:
         samples = self._axes.samples_of(tag, nonfinite_elements(tensor))
-        return Provenance(Origin.found_in(tensor, Kind.INPUT, name=path), samples=samples).presuming_mask(tensor)
+        written, is_result = input_name(self._inputs, path), path in self._carried
+        origin = Origin.found_in(tensor, Kind.INPUT, name=path, written=written, is_result=is_result)
+        return Provenance(origin, samples=samples).presuming_mask(tensor)
 
     def array_behind(self, tensor: Tensor) -> Provenance | None:
         """Return the provenance of the batch's array or numbers that a new tensor was made from, if one fits."""
@@ -253,15 +263,6 @@ def _nonfinite_rows(table: Tensor) -> tuple[int, ...]:
     """Return an embedding table's non-finite rows, unless they are most of it: then no token is at fault."""
     rows = nonfinite_elements(table).any(1).nonzero().flatten().tolist()
     return tuple(rows) if 2 * len(rows) < len(table) else ()
-
-
-def _other_state(model: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    yield from nn.Module.named_buffers(model, prefix)
-    for path, module in model.named_modules(prefix=prefix):
-        for name, value in vars(module).items():
-            for tensor in value if isinstance(value, tuple) else [value]:  # an LSTM's state is a pair
-                if isinstance(tensor, Tensor):
-                    yield join(path, name), tensor
 
 
 def _nonfinite_numbers(value: Any) -> Iterator[tuple[tuple[int, ...], float]]:

@@ -15,7 +15,7 @@ from surefoot._compat.dispatch import Call, OpDispatchMode
 from surefoot._compat.graph import accumulating_leaf
 from surefoot._diagnosis.batch_dim import SEQUENCE_LAYERS, Guess
 from surefoot._diagnosis.hint_rules import has_no_labels
-from surefoot._diagnosis.hints import carried_state_hint, harm_clause, write_hint
+from surefoot._diagnosis.hints import harm_clause, write_hint
 from surefoot._diagnosis.invalid_arguments import checked_tensors, hint_for, invalid_argument
 from surefoot._diagnosis.provenance import Kind, Origin, PathStep, Provenance, allocates
 from surefoot._diagnosis.reads import Reads
@@ -26,6 +26,7 @@ from surefoot._diagnosis.update import try_update
 from surefoot._failures import failures
 from surefoot._records import Diagnosis, Hop
 from surefoot._records.diagnosis import Cause, Phase
+from surefoot._records.input_names import public_path
 from surefoot._replay import Observer, OutOfStep, RecordedStep, ReplayRefused
 from surefoot._replay.kernel_checks import InvalidArgument
 from surefoot._state.modules import parameters_in, without_fsdp
@@ -58,7 +59,7 @@ class Trace(Observer):
         *,
         tries_update: bool,
     ) -> None:
-        self._model, self._guess, self._other_modules, self._carried = model, guess, step.modules, step.carried
+        self._model, self._guess, self._step, self._other_modules = model, guess, step, step.modules
         self._all_optimizers, self._optimizers = optimizers, optimizers if tries_update else ()
         self._reads = reads
         self._tracker = Tracker(model, SampleAxes(0), reads)  # until the batch has been read
@@ -166,7 +167,7 @@ class Trace(Observer):
             initial.add_module(module, type(module).__name__)
         initial.add_parameters({name: p for name, p in self._parameters.items() if id(p) not in in_model})
         initial.add_module(self._model)  # last, so that its names hold for tensors that others share
-        initial.add_batch(layout.entries(batch))
+        initial.add_batch(layout.entries(batch), self._step)
         buffers = dict(self._model.named_buffers())
         self._finite_buffers = buffers.keys() - dict(nonfinite_among(buffers.items()))
 
@@ -227,14 +228,12 @@ class Trace(Observer):
         site, record = origin.site, origin.record
         is_forward = origin.kind is Kind.INPUT or bool(site and not site.is_derivative)
         hint, cause = write_hint(origin, only_in_gradient=is_forward and phase == "backward")
-        if record and origin.kind is Kind.INPUT and origin.name in self._carried:
-            hint = carried_state_hint(origin, record)
         samples, likely_cause = self._blame_samples(source.samples, origin)
         if is_forward and record and record.uses_only_data and not record.has_infinity:
             likely_cause = "batch"
         diagnosis = Diagnosis(
             phase="input" if origin.kind is Kind.INPUT else "parameter" if origin.kind is Kind.STATE else phase,
-            path=origin.name if origin.kind is Kind.INPUT else None,
+            path=origin.name and public_path(self._step.inputs, origin.name) if origin.kind is Kind.INPUT else None,
             tensor={Kind.STATE: origin.name, Kind.INPUT: None}.get(origin.kind, name),
             samples=samples,
             hint=hint,

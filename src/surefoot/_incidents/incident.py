@@ -15,8 +15,8 @@ from pydantic import TypeAdapter
 
 from surefoot._errors import IncidentError
 from surefoot._incidents.versioned import validated
-from surefoot._records import Diagnosis, Hint, LayerHistory, RootCause, StepMetrics
-from surefoot._records.root_cause import cause_line
+from surefoot._records import Diagnosis, LayerHistory, RootCause, StepMetrics
+from surefoot._records.diagnosis import as_html, as_text
 from surefoot._records.text import printable, short_path
 
 if TYPE_CHECKING:
@@ -101,35 +101,17 @@ class Incident:
         raise IncidentError(f"Cannot replay step {self.shown_step}: {reason}.")
 
     def __str__(self) -> str:
-        found, cause = self.diagnosis or Diagnosis(), self.root_cause
-        # Without these, a diagnosis would only repeat the harm.
-        says_more = (
-            found.hint or found.filename or found.library or found.samples or (self.diagnosis and not found.harm)
-        )
-        details = [str(found)] if says_more else []
-        if cause and found.filename and not found.hint:  # the line, and then what is wrong with it
-            details.append(str(cause))
-        elif cause and cause.fix.lower() == Hint.of(found.hint).fix.lower():  # the line's own fix reads best there
-            details.append(cause_line(cause))
-        elif cause:
-            details.insert(0, str(cause))
-        if self.directory:
-            details.append(f"Saved to {short_path(self.directory)}")
-        return printable("\n".join([self.message, *(textwrap.indent(text, "  ") for text in details)]))
+        details = [as_text(self.diagnosis or Diagnosis(), self.root_cause), self._saved_to]
+        return printable("\n".join([self.message, *(textwrap.indent(text, "  ") for text in details if text)]))
 
     def _repr_html_(self) -> str:
-        def paragraph(text: str) -> str:
-            return f"<p>{html.escape(printable(text))}</p>"
+        headline, saved_to = (html.escape(printable(text)) for text in (self.message, self._saved_to))
+        details = as_html(self.diagnosis or Diagnosis(), self.root_cause)
+        return f"<div><strong><p>{headline}</p></strong>{details}{saved_to and f'<p>{saved_to}</p>'}</div>"
 
-        parts = [
-            f"<strong>{paragraph(self.message)}</strong>",
-            *map(paragraph, str(self.root_cause or "").splitlines()),
-        ]
-        if self.diagnosis:
-            parts.append(self.diagnosis._repr_html_())
-        if self.directory:
-            parts.append(paragraph(f"Saved to {short_path(self.directory)}"))
-        return f"<div>{''.join(parts)}</div>"
+    @property
+    def _saved_to(self) -> str:
+        return f"Saved to {short_path(self.directory)}" if self.directory else ""
 
 
 def repeat_key(incident: Incident) -> Hashable | None:

@@ -13,11 +13,15 @@ from typing import Any
 
 from torch import nn
 
-#: Code and line number, innermost first, as far out as the user's own code.
-Stack = list[tuple[CodeType, int]]
-
 _PACKAGE = str(Path(__file__).parents[1])
 _INSTALLED = (*site.getsitepackages(), sysconfig.get_path("stdlib"), "<frozen ")
+
+
+class Stack(list[tuple[CodeType, int]]):
+    """Code and line number, innermost first, as far out as the user's own code."""
+
+    #: That of the running instruction in the user's code.
+    offset = 0
 
 
 @cache
@@ -29,13 +33,15 @@ def is_users(filename: str) -> bool:
 
 def current_stack() -> Stack:
     """Return the frames that lead to the running call."""
-    stack = []
+    stack = Stack()
     frame: FrameType | None = sys._getframe(3)
     while frame:
         code = frame.f_code
         is_last = is_users(code.co_filename)
         if is_last or not code.co_filename.startswith(_PACKAGE):
             stack.append((code, frame.f_lineno or code.co_firstlineno))
+        if is_last:
+            stack.offset = frame.f_lasti
         frame = None if is_last else frame.f_back
     return stack
 

@@ -3,15 +3,19 @@
 import inspect
 import math
 from collections import Counter, defaultdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from surefoot._compat.subclasses import dispatches_itself
+from surefoot._failures import ignoring_failures
 from surefoot._recording.arguments import arrays_in, replace_arrays
 from surefoot._recording.calls import Call, Kind, Value, ancestors, name_of
 from surefoot._recording.replay import unwrapped
+from surefoot._recording.source_names import written_as
+from surefoot._records.input_names import InputKey
 from surefoot._tensors.scan import is_finite
 
 _JOINS = ("stack", "vstack", "cat", "concat", "concatenate", "pad_sequence")
@@ -131,8 +135,20 @@ def name_inputs(calls: list[Call], given: dict[Value, Any]) -> dict[str, Value |
     for values in groups:
         name = names.get(values[0], "tensor")
         counts[name] += 1
-        inputs[name if counts[name] == 1 else f"{name}_{counts[name]}"] = values if len(values) > 1 else values[0]
+        key = name if counts[name] == 1 else f"{name}_{counts[name]}"
+        written = partial(_written, values, calls, names.get(values[0]))
+        inputs[InputKey(key, written)] = values if len(values) > 1 else values[0]
     return inputs
+
+
+def _written(values: list[Value], calls: list[Call], argument: str | None) -> str:
+    """Return an input as the loop has written it at its first use, or else the argument that it reaches."""
+    uses = [call for call in calls if values[0] in call.reads]
+    with ignoring_failures():
+        if text := next(filter(None, (written_as(values[0], call) for call in uses)), None):
+            return text.removesuffix("[0]") if len(values) > 1 else text
+    function = next((call.function for call in uses if call.kind is not Kind.MOVE), uses[0].function)
+    return argument or f"<argument of {name_of(function).strip('_') or type(function).__name__}>"
 
 
 def _items_of_lists(call: Call) -> dict[Value, tuple[int, int]]:

@@ -1,9 +1,13 @@
 """The explanation of one fault, and its forms as text and as HTML. Users' text stays text in both."""
 
+import re
 from dataclasses import dataclass
 from html import escape
 from typing import Literal
 
+from surefoot._records.explanation import Explanation, as_sentence
+from surefoot._records.hint import Hint
+from surefoot._records.root_cause import RootCause
 from surefoot._records.rows import Row, datasets_of, row_names
 from surefoot._records.text import numbered, printable, short_path
 
@@ -99,69 +103,82 @@ class Diagnosis:
     tensors: tuple[TensorSummary, ...] = ()
 
     def __str__(self) -> str:
-        """Return the place, the source line, what was computed and the cure, a line each."""
-        lines = []
-        for place, source in [(_place(self), self.source), *_library(self)]:
-            if place:
-                lines += [place, f"    {source}"] if source else [place]
-        return printable("\n".join(lines + _sentences(self)))
+        """Return the place, the source line, what was computed and the fix, a line each."""
+        return as_text(self, None) or _outline(self)
 
     def _repr_html_(self) -> str:
         """Return the text's content, with the lines around the source and tables of the spread and the tensors."""
-        parts = [_element("strong", f"Fault: {self.harm}")] if self.harm else []
-        if place := _place(self):
-            parts.append(_element("p", place))
-            for number, text in self.context or [(self.lineno, self.source or "")]:
-                shade = "background:rgba(220,60,60,.2)" if number == self.lineno else ""
-                parts.append(_element("pre", f"{number:>4}  {text}", f"margin:0;{shade}"))
-        for place, source in _library(self):
-            parts += [_element("p", place), _element("pre", source)]
-        parts += [_element("p", sentence) for sentence in _sentences(self)]
-        hops: list[tuple[object, ...]] = [
-            (
-                hop.op,
-                hop.module or "",
-                hop.location.source if hop.location else "",
-                f"{hop.bad:,} of {hop.total:,}",
-            )
-            for hop in self.spread
-        ]
-        tensors: list[tuple[object, ...]] = [(t.name, list(t.shape), t.dtype, t.status) for t in self.tensors]
-        parts.append(_table("How it spread", ("operation", "module", "line", "bad values"), hops))
-        parts.append(_table("Tensors", ("name", "shape", "dtype", "values"), tensors))
-        return f"<div>{''.join(parts)}</div>"
+        title = _element("strong", f"Fault: {self.harm}") if self.harm else ""
+        return f"<div>{title}{as_html(self, None)}</div>"
+
+
+def as_text(diagnosis: Diagnosis, root_cause: RootCause | None) -> str:
+    """Return all that a headline does not say, which may be nothing."""
+    lines = []
+    # A line inside one of torch's layers only repeats the name of the operation.
+    library = [each for each in _library(diagnosis) if not (diagnosis.filename and re.match(r"torch[/\\]", each[0]))]
+    for place, source in [(_place(diagnosis), diagnosis.source), *library]:
+        if place:
+            lines += [place, f"    {source}"] if source else [place]
+    return printable("\n".join(lines + _explain(diagnosis, root_cause).lines))
+
+
+def as_html(diagnosis: Diagnosis, root_cause: RootCause | None) -> str:
+    """Return the same, with the lines around the source and tables of the spread and the tensors."""
+    parts = []
+    if place := _place(diagnosis):
+        parts.append(_element("p", place))
+        for number, text in diagnosis.context or [(diagnosis.lineno, diagnosis.source or "")]:
+            shade = "background:rgba(220,60,60,.2)" if number == diagnosis.lineno else ""
+            parts.append(_element("pre", f"{number:>4}  {text}", f"margin:0;{shade}"))
+    for place, source in _library(diagnosis):
+        parts += [_element("p", place), _element("pre", source)]
+    parts += [_element("p", line) for line in _explain(diagnosis, root_cause).lines]
+    hops: list[tuple[object, ...]] = [
+        (hop.op, hop.module or "", hop.location.source if hop.location else "", f"{hop.bad:,} of {hop.total:,}")
+        for hop in diagnosis.spread
+    ]
+    tensors: list[tuple[object, ...]] = [(t.name, list(t.shape), t.dtype, t.status) for t in diagnosis.tensors]
+    parts.append(_table("How it spread", ("operation", "module", "line", "bad values"), hops))
+    parts.append(_table("Tensors", ("name", "shape", "dtype", "values"), tensors))
+    return "".join(parts)
+
+
+def module_name(path: str) -> str:
+    """Return a module's path as a sentence has it. The layers of a Sequential have only numbers."""
+    return f"layer {path}" if re.fullmatch(r"[\d.]+", path) else path
+
+
+def _outline(diagnosis: Diagnosis) -> str:
+    return printable(f"{as_sentence(diagnosis.harm)}.") if diagnosis.harm else "The cause is not known."
 
 
 def _place(diagnosis: Diagnosis) -> str | None:
     if diagnosis.filename is None:
         return None
     function = f", in {diagnosis.function}" if diagnosis.function else ""
-    module = f" ({diagnosis.module})" if diagnosis.module else ""
+    module = f" ({module_name(diagnosis.module)})" if diagnosis.module else ""
     use = "First used at " if diagnosis.phase in ("input", "parameter") else ""
     return f"{use}{short_path(diagnosis.filename)}:{diagnosis.lineno}{function}{module}"
 
 
-def _sentences(diagnosis: Diagnosis) -> list[str]:
-    """Return what was computed, for which rows, and the fix."""
-    sentences = (diagnosis.hint or "").splitlines()
-    if not sentences and diagnosis.harm:
-        sentences = [f"{diagnosis.harm[0].upper()}{diagnosis.harm[1:]}."]
+def _explain(diagnosis: Diagnosis, root_cause: RootCause | None) -> Explanation:
+    hint = Hint.of(diagnosis.hint)
+    seen = [hint.seen]
     if diagnosis.samples:
         samples = f"{numbered('sample', diagnosis.samples)} of this batch"
         elsewhere = {row.index for row in diagnosis.rows if row.sample is None}
         elsewhere -= {row.index for row in diagnosis.rows if row.sample is not None}  # of another dataset
         here = [index for index in diagnosis.dataset_indices or () if index not in elsewhere]
         rows = here and numbered("dataset row", here)
-        if sentences:
-            first = sentences[0].removesuffix(".")
-            sentences[0] = f"{first}, for {rows} ({samples})." if rows else f"{first}, from {samples}."
+        if first := hint.seen.removesuffix(".") or as_sentence(diagnosis.harm or ""):
+            first = f"{first}, for {rows} ({samples})." if rows else f"{first}, from {samples}."
         else:
-            sentences = [f"It came from {rows} ({samples})." if rows else f"It came from {samples}."]
-        sentences[0] += _repeats(diagnosis.rows)
-        sentences[1:1] = about_rows(diagnosis)
-    elif diagnosis.cause == "model" and diagnosis.phase in ("forward", "backward"):
-        sentences.insert(1, "No sample in particular is to blame: look at the model's code or its weights.")
-    return sentences or ["The cause is not known."] * (diagnosis.phase is not None or diagnosis.filename is None)
+            first = f"It came from {rows} ({samples})." if rows else f"It came from {samples}."
+        seen = [first + _repeats(diagnosis.rows), *about_rows(diagnosis)]
+    elif hint.seen and diagnosis.cause == "model" and diagnosis.phase in ("forward", "backward"):
+        seen = [f"{hint.seen} No sample in particular is to blame."]
+    return Explanation(tuple(seen), root_cause, hint)
 
 
 def _repeats(rows: tuple[Row, ...]) -> str:

@@ -2,10 +2,15 @@
 
 from typing import Literal
 
-#: What the operation's own values show: a loss over no labels, or a Python number that was already NaN or infinite.
-#: Or an input that is no data, but the result of an earlier step. Or the logarithm of zeros that the batch holds,
-#: or of a probability that has been rounded to zero.
-Mechanism = Literal["no_labels", "nonfinite_constant", "carried_state", "zeros_in_batch", "zero_probability"]
+#: What a trace has shown, where a root cause depends on it.
+Mechanism = Literal[
+    "no_labels",  # a loss was averaged over no labels
+    "nonfinite_constant",  # a Python number was already NaN or infinite
+    "carried_state",  # the result of an earlier step was not finite
+    "bad_weights",  # a parameter or a buffer was not finite
+    "zeros_in_batch",  # the logarithm was taken of zeros that the batch holds
+    "zero_probability",  # or of a probability that has been rounded to zero
+]
 
 
 class Hint(str):
@@ -15,13 +20,14 @@ class Hint(str):
     """
 
     seen: str
+    explanation: str
     fix: str
     mechanism: Mechanism | None
 
     def __new__(cls, seen: str, explanation: str = "", fix: str = "", mechanism: Mechanism | None = None) -> "Hint":
         advice = " ".join(filter(None, [explanation, fix and f"Fix: {fix}"]))
         hint = super().__new__(cls, f"{seen}\n{advice}" if advice else seen)
-        hint.seen, hint.fix, hint.mechanism = seen, fix, mechanism
+        hint.seen, hint.explanation, hint.fix, hint.mechanism = seen, explanation, fix, mechanism
         return hint
 
     @classmethod
@@ -31,7 +37,8 @@ class Hint(str):
             return text
         seen, _, advice = (text or "").partition("\n")
         explanation, _, fix = advice.partition("Fix: ")
-        return cls(seen, explanation.strip(), fix)
+        fix, _, remarks = fix.partition("\n")
+        return cls(seen, f"{explanation.strip()} {remarks}".strip(), fix)
 
     def with_explanation(self, explanation: str) -> "Hint":
         """Return what was seen with another explanation, to which the fix does not apply."""

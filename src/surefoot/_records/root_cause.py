@@ -13,6 +13,7 @@ RootCauseKind = Literal[
     "precision",
     "optimizer_state",
     "weights_changed",
+    "bad_weights",
     "no_gradient",
     "not_updated",
     "stale_gradients",
@@ -57,8 +58,4 @@ class RootCause:
     suggested_lr: float | None = None
 
     def __str__(self) -> str:
-        return f"{cause_line(self)}\nFix: {self.fix}"
-
-
-def cause_line(cause: RootCause) -> str:
-    return f"Cause{' (confirmed)' * cause.confirmed}: {cause.evidence}"
+        return f"Cause{' (confirmed)' * self.confirmed}: {self.evidence}\nFix: {self.fix}"

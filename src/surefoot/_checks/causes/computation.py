@@ -10,14 +10,17 @@ from surefoot._checks.evidence import Evidence
 from surefoot._checks.safe_arguments import EPSILONS, MASK, Remedy, WithRemedy
 from surefoot._checks.wording import sentences
 from surefoot._compat.hooks import other_threads_may_draw
+from surefoot._diagnosis import BE_DETERMINISTIC, NOT_REPEATABLE
 from surefoot._records import RootCause
+from surefoot._records.diagnosis import module_name
+from surefoot._records.explanation import as_sentence
 from surefoot._state.optimizer import parameters_of
 
 _LARGEST_ORDINARY_OPERAND = 1e6
 
 
 def replays_differ(e: Evidence) -> RootCause | None:
-    return _nondeterministic("failed in one replay and not in another") if e.diagnosis.cause == "transient" else None
+    return _nondeterministic(NOT_REPEATABLE) if e.diagnosis.cause == "transient" else None
 
 
 def losses_differ(e: Evidence) -> RootCause | None:
@@ -27,16 +30,14 @@ def losses_differ(e: Evidence) -> RootCause | None:
     low, high = sorted(loss or 0.0 for loss in losses)
     if not high - low > max(e.trend.margin, 0.5 * e.own_rise) or other_threads_may_draw():
         return None
-    return _nondeterministic(f"gave a loss of {low:.4g} in one replay and {high:.4g} in another")
-
-
-def _nondeterministic(result: str) -> RootCause:
-    return RootCause(
-        kind="nondeterministic",
-        evidence=f"The same step, with the same inputs, weights and RNG state, {result}.",
-        fix="Try torch.use_deterministic_algorithms(True), run without custom kernels, and test the device.",
-        confirmed=True,
+    return _nondeterministic(
+        f"The same step, with the same inputs, weights and RNG state, gave a loss of {low:.4g} in one replay and "
+        f"{high:.4g} in another."
     )
+
+
+def _nondeterministic(evidence: str) -> RootCause:
+    return RootCause(kind="nondeterministic", evidence=evidence, fix=as_sentence(BE_DETERMINISTIC), confirmed=True)
 
 
 def precision(e: Evidence) -> RootCause | None:
@@ -58,7 +59,9 @@ def precision(e: Evidence) -> RootCause | None:
         kind="precision",
         names=_place(e),
         evidence=f"The step fails only in 16 bits. In float32 it is healthy, with a loss of {loss:.4g}.",
-        fix=f"Compute {_operation(e)} in float32, or use bf16 where fp16 overflows.",
+        fix=as_sentence(e.hint.fix)
+        if "float32" in e.hint.fix
+        else f"Compute {_operation(e)} in float32, or use bf16 where fp16 overflows.",
         confirmed=diagnosis.reproduced is not False,
     )
 
@@ -82,11 +85,11 @@ def unsafe_op(e: Evidence) -> RootCause | None:
         kind="unsafe_op",
         names=_place(e),
         evidence=sentences(
-            f"The step is undefined for some ordinary values, and {_operation(e)} has met one.",
+            e.hint.explanation or f"The step gives {_operation(e)} a value of ordinary size that it cannot handle.",
             "The loss was normal until now, and the last update was small." if e.weights_fail else e.on_good_batches,
             tried,
         ),
-        fix=fix[0].upper() + fix[1:],
+        fix=as_sentence(fix),
         confirmed=tested and e.weights_fail is False and bool(diagnosis.reproduced),
     )
 
@@ -122,4 +125,5 @@ def _place(e: Evidence) -> tuple[str, ...]:
 
 
 def _operation(e: Evidence) -> str:
-    return " in ".join(filter(None, [e.diagnosis.op or "the failing operation", e.diagnosis.module]))
+    module = e.diagnosis.module and module_name(e.diagnosis.module)
+    return " in ".join(filter(None, [e.diagnosis.op or "the failing operation", module]))

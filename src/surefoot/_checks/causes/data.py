@@ -4,7 +4,9 @@ import math
 
 from surefoot._checks.evidence import Evidence
 from surefoot._checks.wording import sentences
+from surefoot._diagnosis import CORRECT_THE_DATA
 from surefoot._records import RootCause
+from surefoot._records.explanation import as_sentence
 
 _CONSTANT_OPS = ("tensor", "full", "fill", "index_put")
 
@@ -14,10 +16,12 @@ def nonfinite_input(e: Evidence) -> RootCause | None:
     is_written = e.diagnosis.op in _CONSTANT_OPS and not e.diagnosis.module
     if not (e.diagnosis.phase == "input" or is_written) or e.diagnosis.cause == "model":
         return None
+    name = e.input_name(e.diagnosis.path or "") or "the batch"
+    name = f"entry {name} of the batch" if name[0].isdigit() else name
     return RootCause(
         kind="bad_data",
-        evidence=f"The data is bad: {e.diagnosis.path or 'the batch'} was not finite before the model saw it.",
-        fix="Mend or drop those samples where the data is made.",
+        evidence=f"The data is bad: {name} was not finite before the model saw it.",
+        fix=as_sentence(CORRECT_THE_DATA),
         confirmed=bool(e.diagnosis.reproduced),
     )
 
@@ -28,7 +32,7 @@ def no_labels(e: Evidence) -> RootCause | None:
     return RootCause(
         kind="bad_data",
         evidence="The batch has no label to learn from.",
-        fix="Drop the rows that have no label, or raise the length at which they are cut off.",
+        fix="Remove the rows that have no label, or raise the length at which they are cut off.",
         confirmed=bool(e.diagnosis.reproduced),
     )
 
@@ -41,7 +45,7 @@ def outlier(e: Evidence) -> RootCause | None:
         evidence=sentences(
             f"The batch of step {e.shown(e.metrics.step)} has an outlier.", e.outlier, e.on_good_batches
         ),
-        fix="Look for a code for missing values, a wrong unit or a corrupt record, and mend or drop it.",
+        fix="Look for a code for missing values, a wrong unit or a corrupt record, and correct or remove that row.",
         confirmed=e.weights_fail is False,
     )
 

@@ -1,11 +1,22 @@
 """State that is spoiled: by something other than training, or in the hands of the loop."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
 from surefoot._checks.evidence import Evidence
 from surefoot._checks.jumps import find_jump
 from surefoot._checks.updates import misfit
 from surefoot._checks.weights import AfterPartOfUpdate, FromCopy
 from surefoot._checks.wording import listed, sentences
+from surefoot._diagnosis.kept_tensors import tensor_attributes
+from surefoot._diagnosis.provenance import may_be_mask
 from surefoot._records import RootCause
+from surefoot._records.explanation import as_sentence
+from surefoot._replay import Observer
+from surefoot._state.optimizer import parameters_of
+from surefoot._tensors.scan import nonfinite_among
 
 _STEPS_AFTER_NEW_STATE = 10
 
@@ -13,11 +24,45 @@ _STEPS_AFTER_NEW_STATE = 10
 def carried_state(e: Evidence) -> RootCause | None:
     if e.hint.mechanism != "carried_state":
         return None
+    confirmed = bool(e.diagnosis.reproduced)
+    if e.diagnosis.phase == "parameter":
+        # A replay finds in the model what this step has left there. The loop may have reset it before the step.
+        trained = parameters_of(e.history.optimizer)
+        reset = _Reset(
+            [e.history.components.model, *(e.batch.recording.modules if e.batch and e.batch.recording else ())]
+        )
+        outcome = None if e.experiments.is_in_step else e.experiments.run(e.batch, observer=reset, gradients_of=trained)
+        if outcome and not outcome.is_finite:
+            return None
+        confirmed = outcome is not None
+    name = e.input_name(e.diagnosis.path or "") or e.diagnosis.tensor
+    evidence = sentences(f"A bad step has left NaN or infinity in {name}.", e.hint.explanation)
+    return RootCause(kind="carried_state", evidence=evidence, fix=as_sentence(e.hint.fix), confirmed=confirmed)
+
+
+class _Reset(Observer):
+    """Starts a replay with zeros for the bad values in the modules' attributes. Its sandbox undoes that."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+
+    def watching(self, inputs: Any) -> AbstractContextManager[object]:
+        kept = ((None, each.tensor) for module in self._modules for each in tensor_attributes(module))
+        for _, tensor in nonfinite_among(kept):
+            if not may_be_mask(tensor):
+                tensor.data.nan_to_num_(0, 0, 0)
+        return nullcontext()
+
+
+def bad_weights(e: Evidence) -> RootCause | None:
+    """No update has been found to blame, as for a frozen weight, or one from a checkpoint."""
+    if e.hint.mechanism != "bad_weights":
+        return None
     return RootCause(
-        kind="carried_state",
-        evidence=f"The loop carries {e.diagnosis.path} from step to step, as an RNN's hidden state, and an earlier "
-        "step has left it not finite. Good samples fail with it until it is reset.",
-        fix="Reset what is not finite where the loop passes it on, as in state = state.detach().nan_to_num(0, 0, 0).",
+        kind="bad_weights",
+        names=(str(e.diagnosis.tensor),),
+        evidence=sentences(f"The model itself holds the bad values, in {e.diagnosis.tensor}.", e.hint.explanation),
+        fix=as_sentence(e.hint.fix),
         confirmed=bool(e.diagnosis.reproduced),
     )
 
@@ -76,7 +121,9 @@ def state_does_not_fit(e: Evidence) -> RootCause | None:
         evidence=sentences(
             "The optimizer's state does not fit the weights.",
             found and found.evidence,
-            f"It was found {how} at step {e.shown(since or 0)}, and the loss rose right after." if is_new else None,
+            f"It was found {how} at step {e.shown(since or 0)}{', and the loss rose right after' * (not e.is_fault)}."
+            if is_new
+            else None,
             e.on_good_batches,
             f"With an update of the usual size, that loss is {undone:.4g}." if confirmed else None,
         ),

@@ -1,0 +1,125 @@
+"""A NaN that a loop carries from step to step is named as that. A long stretch of bad data is still waited out."""
+
+import math
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import surefoot
+
+LENGTH = 2
+
+
+class Passed(nn.Module):
+    """An LSTM whose state the loop passes on."""
+
+    def __init__(self, resets=False):
+        super().__init__()
+        self.rnn, self.head, self.resets = nn.LSTM(1, 4, batch_first=True), nn.Linear(4, 1), resets
+
+    def forward(self, x, state):
+        y, state = self.rnn(x, state)
+        return self.head(y), state
+
+    def keep(self, state):
+        return [each.detach().nan_to_num(0, 0, 0) if self.resets else each.detach() for each in state]
+
+
+class Kept(Passed):
+    hidden = None
+
+    def forward(self, x, _):
+        y, state = self.rnn(x, self.hidden)
+        self.hidden = self.keep(state)
+        return self.head(y), ()
+
+
+class Overwritten(Passed):
+    def __init__(self):
+        super().__init__()
+        self.hidden = torch.zeros(1, 4, 4), torch.zeros(1, 4, 4)
+
+    def forward(self, x, _):
+        y, state = self.rnn(x, [each.clone() for each in self.hidden])
+        for old, new in zip(self.hidden, state, strict=True):
+            old.copy_(new.detach())
+        return self.head(y), ()
+
+
+class Mems(nn.Module):
+    """As in Transformer-XL, it attends to the last segment too."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(1, 4), nn.Linear(4, 1)
+
+    def forward(self, x, mems):
+        h = self.embed(x)
+        context = torch.cat([*(mems or ()), h], 1)
+        h = h + (h @ context.mT).softmax(-1) @ context
+        return self.head(h), [h.detach()]
+
+    def keep(self, mems):
+        return mems
+
+
+def train(build, bad_steps, steps, *, guarded=True):
+    torch.manual_seed(0)
+    series = torch.sin(0.3 * torch.arange(4 * steps * LENGTH)).view(4, steps, LENGTH, 1)
+    inputs = series.clone()
+    inputs[1, list(bad_steps)] = math.nan
+    with surefoot.auto(directory=None, drop_samples=False) if guarded else nullcontext() as session:
+        model, state = build(), None
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+        for step in range(steps):
+            y, state = model(inputs[:, step], state)
+            state = model.keep(state)
+            optimizer.zero_grad()
+            F.mse_loss(y, series[:, step]).backward()
+            optimizer.step()
+        return model, str(session), session.guards[0].incidents if guarded else []
+
+
+@pytest.mark.parametrize(
+    ("build", "name"), [(Passed, "state"), (Kept, "hidden[0]"), (Overwritten, "hidden[0]"), (Mems, "state[0]")]
+)
+def test_the_bad_row_is_named_and_then_the_state_which_is_not_waited_out(build, name):
+    model, summary, (first, *later) = train(build, [5], 20)
+    assert (first.root_cause.kind, first.diagnosis.samples) == ("bad_data", [1])
+    assert {(each.root_cause.kind, each.root_cause.confirmed) for each in later} == {("carried_state", True)}
+    assert f"{name}, which is carried over" in str(later[0])
+    assert "the run is lost" in summary
+    if build is Overwritten:  # the reset was tried in a replay only
+        assert model.hidden[0].isnan().any()
+
+
+@pytest.mark.parametrize("build", [Passed, Kept])
+def test_a_long_stretch_of_bad_data_is_waited_out_once_the_state_is_reset(build):
+    _, summary, incidents = train(lambda: build(resets=True), range(5, 21), 24)
+    assert [each.step for each in incidents] == list(range(5, 21))
+    assert {each.root_cause.kind for each in incidents if each.root_cause} == {"bad_data"}
+    assert "waits for good data" in incidents[-1].message
+    assert "lost" not in summary
+
+
+def test_a_healthy_run_that_keeps_a_state_ends_as_without_a_guard():
+    (model, _, incidents), (bare, _, _) = train(Kept, [], 8), train(Kept, [], 8, guarded=False)
+    assert not incidents
+    assert all(map(torch.equal, model.parameters(), bare.parameters()))
+
+
+def test_a_constant_attribute_that_holds_nan_is_no_carried_state():
+    class Scales(Passed):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.tensor([math.nan])
+
+        def forward(self, x, _):
+            return self.head(self.rnn(x * self.scale)[0]), ()
+
+    first = train(Scales, [], 1)[2][0]
+    assert (first.root_cause, first.diagnosis.tensor) == (None, "scale")
+    assert "Fix: Check how it is computed" in str(first)
