@@ -1,10 +1,13 @@
 """A script that ends over a NaN is told the line and the row. One that ends for another reason is told nothing."""
 
 import gc
+import math
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 import surefoot
 from surefoot._replay.replays import Replays
@@ -131,6 +134,7 @@ def test_each_way_out_on_a_nan_loss_is_explained(run, entry, leave, ending):
         {"check": "if torch.isnan(loss): exit()"},
         {"check": "if loss != loss: give_up()"},
         {"check": "assert loss < 100"},
+        {"head": "if output.isnan().any(): sys.exit(1)"},
         {"check": "if not is_usable(loss.item()): sys.exit('failed')"},
         {"check": "is_bad = loss.isnan()\nif is_bad.item():\n    if step > 0:\n        sys.exit(1)"},
         {"check": "if not all(each.isfinite() for each in terms.values()): sys.exit(1)"},
@@ -161,6 +165,22 @@ def test_an_exit_after_a_skipped_step_adds_only_the_stop(run, leave):
     ]
 
 
+def test_a_loss_function_that_exits_is_replayed():
+    def loss_fn(model, x):
+        loss = model(x.log()).mean()
+        if not math.isfinite(loss.item()):
+            sys.exit(7)
+        return loss
+
+    model, x = torch.nn.Linear(4, 1), torch.ones(8, 4)
+    x[5] = -1
+    with surefoot.Guard(model, torch.optim.SGD(model.parameters())) as guard, pytest.raises(SystemExit, match="7"):
+        guard.step(x, loss_fn)
+    assert [(each.action, each.diagnosis.op, each.diagnosis.samples) for each in guard.incidents] == [
+        ("stop", "log", [5])
+    ]
+
+
 def test_without_replays_the_stop_is_still_recorded(run):
     _, incidents = run(context="surefoot.auto(replays=0)", check="if loss.isnan(): sys.exit(1)")
     assert [(each.action, each.diagnosis) for each in incidents] == [("stop", None)]
@@ -187,10 +207,11 @@ def test_a_crash_because_of_a_nan_is_explained(run, place, line, kind):
     assert_explained(incidents, f"raised {raised.__name__}")
 
 
-def test_a_check_of_the_batch_gets_the_row_without_a_replay(run, replays):
-    _, (incident,) = run(value="math.nan", before="assert not x.isnan().any()")
+@pytest.mark.parametrize("move", ["", "x = x.clone()\n"])
+def test_a_check_of_the_batch_gets_the_row(run, move):
+    _, (incident,) = run(value="math.nan", before=f"{move}assert not x.isnan().any()")
     assert "because x holds NaN" in incident.message
-    assert (incident.action, incident.diagnosis.dataset_indices, replays) == ("stop", [21], [])
+    assert (incident.action, incident.diagnosis.dataset_indices, incident.diagnosis.op) == ("stop", [21], None)
 
 
 @pytest.mark.parametrize("entry", ["auto", "with guard"])
@@ -207,6 +228,7 @@ def test_a_check_of_the_batch_gets_the_row_without_a_replay(run, replays):
         {"check": "raise torch.OutOfMemoryError(f'{errors}')"},
         {"check": "assert errors[known].abs().max() < 0"},
         {"check": "assert scores.max() > 100"},
+        {"check": "assert scores.isfinite().all()"},
         {"check": "if y.isnan().any():\n    if step == 0:\n        raise ValueError('no')"},
         {"check": "if upper.max().item() > 0: int(best)"},
         {"check": "errors.flatten()[torch.tensor([99])]"},

@@ -96,7 +96,7 @@ def suspects_of(error: BaseException, *, with_callers: bool) -> list[Suspect] | 
         found = _read_by(stack, is_deliberate=is_deliberate and is_certain)
     if suspects := list({id(each.value): each for each in reversed([*islice(found or (), _MAX_SUSPECTS)])}.values()):
         return suspects[::-1]
-    handled = (error.__cause__ or error.__context__) if with_callers else None
+    handled = error.__cause__ or (error.__context__ if with_callers else None)
     if is_deliberate and handled and (earlier := suspects_of(handled, with_callers=with_callers)) is not None:
         return earlier
     return [] if is_certain else None

@@ -7,7 +7,7 @@ import math
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from signal import SIGTERM
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from surefoot._patching import own_calls
 from surefoot._recording import Loop, Recording, is_handled, recorder
 from surefoot._recording.frames import is_users
 from surefoot._recording.last_pass import last_call_of, last_loss
+from surefoot._recording.without_exit import without_exit
 from surefoot._records import Diagnosis
 from surefoot._records.text import short_path
 from surefoot._replay import RecordedStep
@@ -102,6 +103,7 @@ class Endings:
         """Try what has raised, then the values that it names, and last what they may have been computed from."""
         diagnoser, last = self._phases.actions.diagnoser, self._last_micro_batch()
         steps = [*last.replays()[: bool(last.loss_fn)], *([failed] if failed and self.is_ours(failed) else [])]
+        steps = list(map(without_exit, steps)) if isinstance(error, SystemExit) else steps
         if (found := diagnoser.explain_error(steps, update_lands=may_go_on))[1]:
             return found
         tensors = [(each, recorder.capture(each.value)) for each in suspects if isinstance(each.value, Tensor)]
@@ -109,21 +111,27 @@ class Endings:
         own = [(each, made) for each, made in tensors if each.value.requires_grad or (made and self.is_ours(made))]
         own.sort(key=lambda pair: not pair[0].value.requires_grad)  # others may be averages over the ranks
         for suspect, recording in [pair for pair in own if pair[1]][:1] if own else tensors:
-            if recording and (self.is_ours(recording) or not recording.modules):
-                diagnosis = diagnoser.explain_error([recording], update_lands=may_go_on)[1]
-            else:
-                diagnosis = None if recording else diagnoser.explain_input(suspect.name, suspect.value)
-            # What does not involve the model is this run's only if it comes from its data.
-            if diagnosis and (diagnosis.rows or (recording and self.is_ours(recording))):
+            if diagnosis := self._trace_value(suspect, recording, may_go_on=may_go_on):
                 return recording, replace(diagnosis, harm=str(suspect))
         if loss := self._bad_loss():
-            steps = list(loss.replays)
+            steps = list(map(without_exit, loss.replays))
         elif last.has_bad_gradients():
             steps = last.replays()
         else:
             output = None if tensors or isinstance(error, SystemExit) else last_call_of(self._components.owns)
             steps = [output] if output else []
         return diagnoser.explain_error(steps, update_lands=may_go_on)
+
+    def _trace_value(self, suspect: Suspect, recording: Recording | None, *, may_go_on: bool) -> Diagnosis | None:
+        """What does not involve the model is this run's only if it comes from its data."""
+        diagnoser, is_ours, found = self._phases.actions.diagnoser, bool(recording and self.is_ours(recording)), None
+        if recording and (is_ours or not recording.modules):
+            found = diagnoser.explain_error([recording], update_lands=may_go_on)[1]
+        if found and found.op == "mean" and suspect.value.numel() > 1 and not suspect.has_nan:
+            return None  # that is the replay's own mean, of a mask
+        if is_ours or (found and found.rows and found.phase != "input"):
+            return found
+        return diagnoser.explain_input(suspect.name, suspect.value)
 
     def _without_trace(self, suspects: list[Suspect]) -> str | None:
         """Return what else to say of an error that this run has caused, or None if it may not have."""
@@ -199,12 +207,12 @@ class Endings:
         finding = Finding(kind="fault", harm=str(error), diagnosis=diagnosis, value="error")
         if replay and components.optimizers:  # the history of a run goes with its optimizer
             last = self._last_micro_batch()
-            raising = MicroBatch(
-                last.batch, last.loss_fn, error=error if isinstance(error, Exception) else Exception(text)
-            )
+            loss_fn = last.loss_fn and (last.loss_fn if isinstance(replay, Recording) else replay.loss_fn)
+            raising = MicroBatch(last.batch, loss_fn, error=error if isinstance(error, Exception) else Exception(text))
             raising.recordings = {"error": replay} if isinstance(replay, Recording) else {}
             failed = StepState(number, IDLE, micro_batches=[raising])
-            finding = checks.investigate_alone(failed, finding, update_lands=may_go_on)
+            with suppress(SystemExit) if isinstance(error, SystemExit) else nullcontext():  # on an earlier batch too
+                finding = checks.investigate_alone(failed, finding, update_lands=may_go_on)
         headline = "Training stopped at step" if action == "stop" else "Step"
         incident = Incident(
             step=number,
