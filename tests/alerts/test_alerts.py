@@ -127,6 +127,23 @@ def test_a_warning_a_rollback_and_a_stop_are_each_told_in_order(receiver, monkey
     assert told[-1] == ("the run is lost", "failure")
 
 
+def test_stops_that_the_loop_catches_are_grouped(receiver):
+    run = Run()
+    with run.guard(notify=receiver.url, directory=None, replays=0):
+        for _ in range(8):
+            with pytest.raises(surefoot.TrainingDiverged):
+                run.train(2, [1])
+    assert len(receiver.take_all()) == 2
+
+
+def test_a_run_that_is_lost_again_is_told_of_again(receiver):
+    with surefoot.auto(notify=receiver.url):
+        run = Run().train(12, [slice(None)]).train(120)
+        run.model.register_forward_hook(lambda *call: call[2] * math.nan)
+        run.train(15)
+    assert [each["type"] for each in receiver.take_all()].count("failure") == 2
+
+
 def test_a_healthy_run_sends_nothing_and_starts_no_sender(receiver):
     run = Run()
     with run.guard(notify=[receiver.url]):

@@ -20,7 +20,7 @@ import surefoot
 from surefoot._auto import run_records
 from surefoot._cli import main
 from surefoot._guard import attach
-from surefoot._incidents import live_record
+from surefoot._incidents import Incident, live_record, to_json
 from tests.auto.conftest import auto  # noqa: F401
 from tests.auto.test_run import RUN, python, write
 from tests.data.runs import shown
@@ -80,6 +80,7 @@ def edit_example(**fields):
         ([(3, 5)], ("recovered", 30, 0, 1)),
         ([3], ("recovered", 29, 1, 0)),
         ([slice(5, None)], ("warned", 5, 25, 0)),
+        ([slice(18, None)], ("warned", 18, 12, 0)),
         ([slice(None)], ("lost", 0, 30, 0)),
     ],
 )
@@ -104,13 +105,43 @@ def test_a_warning_and_a_short_run_without_an_update_are_not_healthy():
 @with_auto
 @pytest.mark.parametrize(
     ("error", "expected"),
-    [(MemoryError, ("warned", "It ended with MemoryError.")), (KeyboardInterrupt, ("healthy", None))],
+    [
+        (MemoryError(), ("warned", "It ended with MemoryError.")),
+        (KeyboardInterrupt(), ("warned", "It ended with KeyboardInterrupt.")),
+        (SystemExit(2), ("warned", "It ended with exit code 2.")),
+        (SystemExit(0), ("healthy", None)),
+    ],
 )
 def test_a_run_that_crashes_is_not_healthy(error, expected):
-    with suppress(error), surefoot.auto():
+    with suppress(type(error)), surefoot.auto():
         run = Run().train(5)
-        raise error(run)
+        raise error
     assert runs("verdict", "reason") == [expected]
+    assert surefoot.all_finite(run.model)
+
+
+@with_auto
+def test_an_error_that_the_loop_catches_does_not_count():
+    run = Run()
+    with surefoot.auto(), run.guard() as guard:
+        run.train(3)
+        with suppress(ZeroDivisionError):
+            guard.step(torch.ones(4), lambda *_: 1 / 0)
+        run.train(3)
+    assert runs("verdict") == [("healthy",)]
+
+
+@pytest.mark.parametrize(
+    ("action", "time", "verdict"),
+    [("warn", "07:41:57", "warned"), ("stop", "07:41:57", "lost"), ("stop", "07:41:50", "recovered")],
+)
+def test_what_only_another_rank_has_seen_during_the_run_counts(action, time, verdict):
+    edit_example()
+    incident = Incident(step=3, kind="warning" if action == "warn" else "fault", action=action, message="", ranks=[1])
+    Path("incidents/step-000003-rank1").mkdir()
+    record = to_json(incident) | {"saved_at": f"2027-01-01T{time}.000000+00:00"}
+    Path("incidents/step-000003-rank1/incident.json").write_text(json.dumps(record))
+    assert runs("verdict") == [(verdict,)]
 
 
 def test_a_guard_keeps_one_from_its_first_incident():

@@ -28,19 +28,14 @@ class Alerts:
     def __init__(self, options: Options, log: IncidentLog, *, is_first_rank: bool) -> None:
         self._on_incident, self._log, self._is_first_rank = options.on_incident, log, is_first_rank
         self._urls = outbox.checked_urls(options.notify)
-        self._has_failed = self._told_of_loss = False
+        self._has_failed, self._losses = False, 0
         log.listener = ref(self)
 
     def recorded(self, incident: Incident, times: int, *, is_speaker: bool) -> None:
-        is_lost = incident.action == "stop" or (self._log.is_lost and not self._told_of_loss)
-        self._told_of_loss |= is_lost
-        if is_lost or (incident.action != "record" and str(times).rstrip("0") == "1"):
-            title = _LOST if is_lost else _title(incident)
-            alert = self._alert(title, _lines(incident, times), is_lost=is_lost)
-            if is_speaker:
-                outbox.send(self._urls, alert)
-            if is_speaker or self._is_first_rank:  # in most scripts only the first rank has a W&B run
-                outbox.send_to_wandb(alert)
+        if incident.action == "stop" or (self._log.is_lost and not self._losses):
+            self._tell_of_loss(_lines(incident, 1), is_speaker)
+        elif incident.action != "record" and _is_told(times):
+            self._tell(_title(incident), _lines(incident, times), is_speaker)
         if is_speaker and self._on_incident:
             try:
                 with own_calls:
@@ -50,23 +45,38 @@ class Alerts:
                     logger.warning("on_incident has raised, and training goes on. This is said once.", exc_info=True)
                 self._has_failed = True
 
+    def run_lost(self) -> None:
+        """Only the first loss has an incident."""
+        if self._losses:
+            self._tell_of_loss(["It had recovered, and is past the limits on skips again."], self._is_first_rank)
+
     def run_ended(self) -> None:
-        if self._is_first_rank and not self._told_of_loss and judge(self._log) == ("lost", NO_UPDATE):
-            self._told_of_loss, alert = True, self._alert(_LOST, [NO_UPDATE], is_lost=True)
+        if not self._losses and judge(self._log) == ("lost", NO_UPDATE):
+            self._tell_of_loss([NO_UPDATE], self._is_first_rank)
+
+    def _tell_of_loss(self, lines: list[str], is_speaker: bool) -> None:
+        """A loop may catch each stop and go on."""
+        self._losses += 1
+        if self._log.checkpoint:
+            lines.append(f"Last good checkpoint: {self._log.checkpoint.path}")
+        if self._losses == 2 or _is_told(self._losses):
+            self._tell(_LOST, lines, is_speaker)
+
+    def _tell(self, title: str, lines: list[str], is_speaker: bool) -> None:
+        alert = alert_of(self._log.name, title, [*lines, f"So far: {self._log.totals}."])
+        if is_speaker:
             outbox.send(self._urls, alert)
+        if is_speaker or self._is_first_rank:  # in most scripts only the first rank has a W&B run
             outbox.send_to_wandb(alert)
 
-    def _alert(self, title: str, lines: list[str], *, is_lost: bool) -> Alert:
-        log = self._log
-        lines = [*lines, f"So far: {log.totals}."]
-        if is_lost and log.checkpoint:
-            lines.append(f"Last good checkpoint: {log.checkpoint.path}")
-        return alert_of(log.name, title, lines, is_lost=is_lost)
+
+def _is_told(times: int) -> bool:
+    return str(times).rstrip("0") == "1"
 
 
-def alert_of(name: str, title: str, lines: list[str], *, is_lost: bool = False) -> Alert:
+def alert_of(name: str, title: str, lines: list[str]) -> Alert:
     lines = [*lines, f"Run: {name} in {script_name() or 'Python'} on {socket.gethostname()}"]
-    return Alert(f"surefoot: {title}", printable("\n".join(lines)), is_lost)
+    return Alert(f"surefoot: {title}", printable("\n".join(lines)), title == _LOST)
 
 
 def _title(incident: Incident) -> str:

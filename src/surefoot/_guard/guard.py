@@ -49,7 +49,8 @@ class Guard:
         on_spike: For a step whose finite loss or gradient is far enough out to do harm: "warn" or "skip".
         drop_samples: With "skip" or "rollback", leave out the samples that spoil a step, and apply the rest.
         ignore: The kinds of warning that are known to be intended, as in `RootCause.kind`.
-        on_incident: A function that is called with each `Incident`, on the rank that logs it.
+        on_incident: A function that is called with each `Incident`, on the rank that logs it. It must not use
+            a collective.
         notify: Apprise URLs that get an alert for each new kind of incident; by default those in SUREFOOT_NOTIFY.
         record: False turns the recording off. Updates are still checked and skipped.
         scheduler: The schedulers that `step` steps, and any that is not a torch `LRScheduler`.
@@ -134,7 +135,7 @@ class Guard:
 
     @property
     def healthy(self) -> bool:
-        """False from the first sign of trouble until it is over. Test it before overwriting a checkpoint."""
+        """False during skips, after a large spike and while the loss rises. Test it before overwriting a checkpoint."""
         return self._controller.state.healthy
 
     @property

@@ -85,7 +85,6 @@ class GuardState:
     def close(self) -> None:
         self._closing.cancel()
         self.log.close()
-        self._alerts.run_ended()
 
     def raise_if_stopped(self) -> None:
         stop, self.stop = self.stop, None

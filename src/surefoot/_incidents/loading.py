@@ -26,13 +26,13 @@ def load_incidents(directory: str | os.PathLike[str]) -> list[Incident]:
     if not os.path.exists(directory):
         logger.warning("No incidents were loaded: the folder %r does not exist.", os.fspath(directory))
         return []
-    incidents, errors = load_readable(Path(directory))
+    saved, errors = load_readable(Path(directory))
     raise_together(errors)
-    return incidents
+    return [incident for _, incident in saved]
 
 
-def load_readable(directory: Path) -> tuple[list[Incident], list[IncidentError]]:
-    """Return the incidents that open, oldest first, and an error for each of the others."""
+def load_readable(directory: Path) -> tuple[list[tuple[str, Incident]], list[IncidentError]]:
+    """Return the incidents that open with their times of saving, oldest first, and an error for each other."""
     found, errors = [], []
     for folder in _folders(directory):
         try:
@@ -42,7 +42,7 @@ def load_readable(directory: Path) -> tuple[list[Incident], list[IncidentError]]
                 errors.append(IncidentError(f"Cannot open {folder}: its {RECORD} is missing."))
         except (OSError, ValueError, RecursionError) as error:
             errors.append(IncidentError(f"Cannot open {folder / RECORD}: {error}."))
-    return [incident for _, incident in sorted(found, key=lambda pair: pair[0])], errors
+    return sorted(found, key=lambda pair: pair[0]), errors
 
 
 def raise_together(errors: Sequence[IncidentError]) -> None:

@@ -40,6 +40,11 @@ class Listener(Protocol):
     def recorded(self, incident: Incident, times: int, *, is_speaker: bool) -> None:
         """`times` counts the incidents like it, and `is_speaker` says whether this rank logs it."""
 
+    def run_lost(self) -> None:
+        """The run has gone past the limits on skips."""
+
+    def run_ended(self) -> None: ...
+
 
 class IncidentLog:
     """A run's latest metrics, its incidents, the rows behind them, and how often each action was taken.
@@ -72,8 +77,8 @@ class IncidentLog:
         #: Is set at the first incident, unless the run's record has been asked for before.
         self.keeps_record = False
         self.has_ended = False
-        #: The class of the error that ended the run, or its exit code.
-        self.ended_by: str | None = None
+        #: The class of the error that ended the run, or its exit code, and the steps before it.
+        self.ended_by: tuple[str, int] | None = None
         #: A weak reference: this log outlives its guard, and the user's function may hold the model.
         self.listener: Callable[[], Listener | None] = lambda: None
         #: Whether an update has landed in this process. None until an optimizer has been asked for one.
@@ -100,13 +105,15 @@ class IncidentLog:
         if is_lost != self.is_lost:
             self.is_lost = is_lost
             self.on_change(self)
+            if is_lost and (listener := self.listener()):
+                listener.run_lost()
 
     def note_error(self, error: BaseException) -> None:
-        """Take in an exception that ends the run. Ctrl-C and a successful exit are no errors."""
-        if isinstance(error, SystemExit) and error.code not in (None, 0):
-            self.ended_by = f"exit code {error.code if isinstance(error.code, int) else 1}"
-        elif isinstance(error, Exception):
-            self.ended_by = type(error).__name__
+        """Take in an exception that ends the run. Lightning raises a subclass of SystemExit on SIGTERM."""
+        if type(error) not in (SystemExit, GeneratorExit):
+            self.ended_by = type(error).__name__, self.counts["steps"]
+        elif code := getattr(error, "code", None):
+            self.ended_by = f"exit code {code if isinstance(code, int) else 1}", self.counts["steps"]
         self._live.write(if_changed=True)
 
     def note_checkpoint(self, path: str | os.PathLike[str], *, is_good: bool) -> None:
@@ -166,6 +173,8 @@ class IncidentLog:
         """Make the run's record final. It may be called again."""
         self.has_ended = True
         self._live.write()
+        if listener := self.listener():
+            listener.run_ended()
 
     def _as_record(self) -> RunRecord | None:
         """Return None if there is nothing to keep. Another thread may call this."""

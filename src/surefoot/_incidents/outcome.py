@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from surefoot._incidents.log import IncidentLog
 
 NO_UPDATE = "No update was made."
+_SKIPS_AT_THE_END = 10
 
 
 def judge(log: "IncidentLog") -> tuple[Outcome, str | None]:
@@ -25,12 +26,15 @@ def judge(log: "IncidentLog") -> tuple[Outcome, str | None]:
         return "lost", next((incident.message for incident in reversed(incidents) if incident.kind == "fault"), None)
     if log.has_ended and log.has_updated is False and not log.updates:
         return "lost", NO_UPDATE
-    if log.ended_by:
-        return "warned", f"It ended with {log.ended_by}."
+    if log.ended_by and log.ended_by[1] + 1 >= counts["steps"]:  # or else the script has caught it
+        return "warned", f"It ended with {log.ended_by[0]}."
     if log.unguarded:
         return "warned", log.unguarded
     if warnings := _standing_warnings(incidents):
         return "warned", max(warnings, key=lambda warning: (warning.kind == "divergence", warning.step)).message
+    skipped = {incident.step for incident in incidents if incident.action == "skip"}
+    if skipped.issuperset(range(counts["steps"] - _SKIPS_AT_THE_END, counts["steps"])):
+        return "warned", f"Its last {_SKIPS_AT_THE_END} steps or more were skipped."
     if log.has_ended and 2 * counts["skips"] > counts["steps"]:
         return "warned", "Most of its steps were skipped."
     return "recovered" if incidents else "healthy", None

@@ -2,12 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
 from surefoot._errors import IncidentError
 from surefoot._incidents import BadRows, Incident, load_readable, read_listing, read_runs, repeat_key
 from surefoot._records import RunRecord
+from surefoot._records.run import WRITE_SECONDS, Outcome
 
 
 class Contents(NamedTuple):
@@ -52,9 +54,27 @@ class Contents(NamedTuple):
 
 def read_folder(directory: Path) -> Contents:
     """Return what opens. Raises `IncidentError` if the folder itself does not."""
-    incidents, errors = load_readable(directory)
+    saved, errors = load_readable(directory)
+    incidents = [incident for _, incident in saved]
     (rows, row_errors), (runs, run_errors) = read_listing(directory, incidents), read_runs(directory)
-    return Contents(incidents, rows, errors + row_errors + run_errors, runs)
+    return Contents(incidents, rows, errors + row_errors + run_errors, _with_other_ranks(runs, saved))
+
+
+def _with_other_ranks(runs: list[RunRecord], saved: list[tuple[str, Incident]]) -> list[RunRecord]:
+    """Add to a verdict what only another rank than the record's has seen, where just one run was going on then."""
+    for time, incident in saved:
+        outcome: Outcome = "lost" if incident.action == "stop" else "warned"
+        if incident.ranks and 0 not in incident.ranks and (outcome == "lost" or incident.kind == "warning"):
+            then = [at for at, run in enumerate(runs) if _was_running(run, time)]
+            if len(then) == 1 and (run := runs[then[0]]).outcome not in ("lost", outcome):
+                verdict = outcome if run.has_ended or outcome == "lost" else run.verdict
+                runs[then[0]] = replace(run, verdict=verdict, outcome=outcome, reason=incident.message)
+    return runs
+
+
+def _was_running(run: RunRecord, time: str) -> bool:
+    """A rank may take a while to explain a fault, and the first rank to write."""
+    return run.started_at.isoformat() <= time <= (run.written_at + timedelta(seconds=WRITE_SECONDS)).isoformat()
 
 
 def _renumbered(incident: Incident) -> Incident:
