@@ -42,10 +42,10 @@ class TestHuggingFace:
         good = os.path.abspath("output/checkpoint-1")
         with pytest.raises(TrainingDiverged) as stop:
             self.build(".xxx").train()
-        assert f"before the trouble is {good}." in str(stop.value)
+        assert f"last good checkpoint is {good}." in str(stop.value)
         with pytest.raises(TrainingDiverged):
             self.build(".xxx").train(resume_from_checkpoint=True)
-        assert f"written during trouble. The last checkpoint from before the trouble is {good}." in caplog.text
+        assert f"when it was not healthy. The last good checkpoint is {good}." in caplog.text
         caplog.clear()
         self.build("..").train(good)
         assert not caplog.text
@@ -63,7 +63,7 @@ class TestLightning:
         return {file.name: torch.load(file)["global_step"] for file in Path("saved").iterdir()}
 
     def test_good_ones_are_neither_deleted_nor_overwritten(self):
-        with pytest.raises(TrainingDiverged, match=r"before the trouble is .*last-before-trouble\.ckpt"):
+        with pytest.raises(TrainingDiverged, match=r"last good checkpoint is .*last-before-trouble\.ckpt"):
             self.fit("..xxx", save_last=True)
         assert self.steps_on_disk() == {
             "step=2.ckpt": 2,
@@ -79,7 +79,7 @@ class TestLightning:
     def test_a_resumed_run_is_told_of_the_good_one(self, caplog):
         self.fit(".x")
         self.fit(".x.", resume="saved/step=2.ckpt")
-        assert f"The last checkpoint from before the trouble is {os.path.abspath('saved/step=1.ckpt')}." in caplog.text
+        assert f"The last good checkpoint is {os.path.abspath('saved/step=1.ckpt')}." in caplog.text
 
 
 class Watch(TrainerCallback):

@@ -30,8 +30,8 @@ class Checkpoints:
 
     def advice(self) -> str:
         if self.last_good is None:
-            return "No checkpoint from before the trouble is known."
-        return printable(f"The last checkpoint from before the trouble is {self.last_good}.")
+            return "No good checkpoint is known."
+        return printable(f"The last good checkpoint is {self.last_good}.")
 
 
 class Attachment:
@@ -109,4 +109,6 @@ class Attachment:
         if resumed:
             self.checkpoints = Checkpoints(**state.get("checkpoints", {}))
             if self.checkpoints.latest_is_troubled and self._is_first_rank:
-                logger.warning("This run resumes a checkpoint written during trouble. %s", self.checkpoints.advice())
+                logger.warning(
+                    "This run resumes a checkpoint from a time when it was not healthy. %s", self.checkpoints.advice()
+                )
