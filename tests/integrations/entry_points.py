@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import lightning
 import numpy as np
@@ -61,6 +61,7 @@ def failing_at(update):
         optimizer.register_step_post_hook(ruin)
         return optimizer
 
+    make.update = update
     return make
 
 
@@ -85,6 +86,10 @@ class Run:
     make_optimizer: Any = lambda parameters: torch.optim.AdamW(parameters, lr=0.01)
     #: Called with the run, as soon after each `optimizer.step()` as the entry point lets a user in.
     after_update: Any = lambda run: None
+    #: The names of the contract's settings that it is run with, if not all.
+    settings: ClassVar = None
+    #: Whether the first update that a scaler drops can be made again without its bad samples.
+    redoes_overflow: ClassVar = True
 
     def __post_init__(self):
         seed_everything()
@@ -147,6 +152,7 @@ class WatchRun(Run):
 
 
 class StepRun(WatchRun):
+    settings = ("plain", "clipped", "bf16", "fp16")  # `step` is always one whole step
     schedules_after_overflow = False
 
     def train(self, batches):

@@ -1,5 +1,6 @@
 """The guard's five promises, held against every entry point. States are compared bit for bit."""
 
+import os
 import warnings
 
 import pytest
@@ -9,7 +10,10 @@ from torch import nn
 from surefoot import TrainingDiverged, all_finite, load_incidents
 from surefoot._guard import diagnoser
 from tests.guard.rigs import FAULTS, line_of, make_batches, without, without_samples
-from tests.integrations.entry_points import ENTRY_POINTS, Model, StepRun, failing_at
+from tests.integrations.entry_points import ENTRY_POINTS, Model, failing_at
+
+if os.environ.get("TEST_ISOLATED"):  # see `test_isolated.py`
+    from tests.integrations.isolated.entry_points import ENTRY_POINTS
 
 SETTINGS = {
     "plain": {},
@@ -28,7 +32,7 @@ every_setting = pytest.mark.parametrize(
         pytest.param(run, settings, id=f"{entry_point}-{name}")
         for entry_point, run in ENTRY_POINTS.items()
         for name, settings in SETTINGS.items()
-        if not (issubclass(run, StepRun) and "accumulate" in settings)  # `step` is always one whole step
+        if name in (run.settings or SETTINGS)
     ],
 )
 
@@ -77,12 +81,16 @@ def test_after_drops_the_run_equals_one_whose_loader_had_left_out_those_rows(run
     """The first fault is dropped at its update, and later ones as their passes run."""
     first = "backward" if "clip" in settings or settings.get("precision") == "fp16" else "input"
     faults = {1: first, 3: "buffer", 6: "forward", 7: "input", 11: "backward"}
+    skipped = [] if run.redoes_overflow or settings.get("precision") != "fp16" else [1]
+    if skipped:  # so the first fault costs its step, and bad gradients under a finite loss are left to the scaler
+        faults = {1: "input", 3: "buffer", 6: "forward", 7: "input"}
     batches, accumulate = make_batches(12, faults), settings.get("accumulate", 1)
-    expected = run(**settings).train(without_samples(batches, faults)).state()
+    expected = run(**settings).train(without(without_samples(batches, faults), skipped)).state()
     guarded = run(guard={"drop_samples": True}, **settings).train(batches)
-    assert actions(guarded) == [(step, "drop") for step in sorted({index // accumulate for index in faults})]
+    steps = sorted({index // accumulate for index in faults})
+    assert actions(guarded) == [(step, "skip" if step in skipped else "drop") for step in steps]
     assert guarded.state() == expected
-    assert sum(incident.dropped for incident in guarded.incidents) == len(faults)
+    assert sum(incident.dropped for incident in guarded.incidents) == len(faults) - len(skipped)
     assert all(incident.diagnosis.samples == [2] for incident in guarded.incidents)
 
 

@@ -103,6 +103,9 @@ class Session:
         if Session.current is self:
             Session.current = None
 
+    def on_close(self, callback: Callable[[], object]) -> None:
+        self._undo.callback(callback)
+
     def __enter__(self) -> "Session":
         return self
 
@@ -170,6 +173,17 @@ def _train(adapter: str, train: Callable[..., Any], trainer: Any, *args: Any, **
         return train(trainer, *args, **kwargs)
 
 
+def _train_inside(
+    adapter: str, context: str, train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """For a framework whose optimizers are not torch's, so that nothing else would guard them."""
+    with ExitStack() as stack:
+        if session := Session.current:
+            with session.summary.noting_refusal(type(trainer).__name__):
+                stack.enter_context(getattr(import_module(f"{__package__}.{adapter}"), context)(session, trainer))
+        return train(trainer, *args, **kwargs)
+
+
 def _excepthook(show: Callable[..., None], kind: type, error: BaseException, traceback: TracebackType | None) -> None:
     if Session.current:
         Session.current.explain(error)
@@ -196,4 +210,7 @@ _PATCHES: PatchGroup[Session] = PatchGroup(
     weights_loaded=around(_load_weights),
     lightning=around(partial(_train, "lightning")),
     huggingface=around(partial(_train, "huggingface")),
+    keras_fit=around(partial(_train_inside, "keras", "fitting")),
+    keras_batch=around(partial(_train_inside, "keras", "training_on_batch")),
+    fastai=around(partial(_train_inside, "fastai", "fitting")),
 )

@@ -84,6 +84,18 @@ PATCHES = {
         "lightning.pytorch.trainer.trainer:Trainer.fit": "lightning",
         "pytorch_lightning.trainer.trainer:Trainer.fit": "lightning",
         "transformers.trainer:Trainer.train": "huggingface",
+        "keras.src.models.model:Model.fit": "keras_fit",
+        "keras.src.models.model:Model.train_on_batch": "keras_batch",
+        "fastai.learner:Learner.fit": "fastai",
+    },
+    "keras": {
+        "torch.autograd:backward": "backward",
+    },
+    "fastai": {
+        "fastai.learner:Learner.__call__": "event",
+        "fastai.learner:Learner._step": "step",
+        "fastai.data.load:SkipItemException.__init__": "item_skipped",
+        "torch:as_subclass": "cast",
     },
     "pyro": {
         "pyro.infer.svi:SVI.step": "step",

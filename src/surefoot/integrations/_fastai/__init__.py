@@ -1,0 +1,1 @@
+"""The guard for a fastai `Learner`. Only `auto` builds it."""
