@@ -48,7 +48,7 @@ def test_a_learning_rate_that_an_experiment_suggests_is_the_cap():
 def test_a_cause_in_the_program_stops_the_run_with_its_fix(kind, tries):
     *earlier, last = strategies(kind, tries + 1, reason="skips")
     assert not any(strategy.why_stop for strategy in earlier)
-    assert last.why_stop.endswith("change the program: Add an epsilon.")
+    assert last.why_stop.endswith("change the program.")
 
 
 @given(

@@ -13,7 +13,8 @@ from surefoot._dropping import CommonValues, DroppedShare, Memory, RowCount, Sam
 from surefoot._guard.actions import ActionRunner
 from surefoot._guard.state import GuardState
 from surefoot._options import Options
-from surefoot._records import Diagnosis
+from surefoot._records import Diagnosis, Hint
+from surefoot._records.input_names import input_name
 from surefoot._records.root_cause import OF_THE_WHOLE_RUN
 from surefoot._replay import RecordedStep, Replays
 from surefoot._state.components import TrainingComponents
@@ -155,7 +156,9 @@ class DropReports:
         if not known and drop.rest:
             shown = {traced[sample] for sample in found.samples or ()}
             if shown and shown < set(drop.samples).intersection(traced):
-                return replace(found, hint=f"{found.hint or ''}\n{_ELSEWHERE_TOO}".lstrip())
+                hint = Hint.of(found.hint)
+                explanation = f"{hint.explanation} {_ELSEWHERE_TOO}".lstrip()
+                return replace(found, hint=Hint(hint.seen, explanation, hint.fix, hint.mechanism))
             self._replayer.contained(self._remember, drop, found, traced)
         return found
 
@@ -227,7 +230,9 @@ class DropReports:
                 if tensor.numel() == samples.size and not (tensor.is_floating_point() or tensor.is_complex()):
                     values = tensor.flatten().tolist()
                     dropped = {indices.get(each, samples.signatures[each]): values[each] for each in drop.samples}
-                    report.labels.append((path, dropped, Counter(values[each] for each in drop.kept)))
+                    report.labels.append(
+                        (input_name(drop.whole.inputs, path), dropped, Counter(values[each] for each in drop.kept))
+                    )
         return diagnosis
 
 

@@ -83,7 +83,7 @@ def choose_strategy(
     first = Strategy(onset=onset, latest=onset - MARGIN_STEPS, attempts=counted, limits=limits)
 
     if root_cause and attempts.tries >= _ROLLBACKS_WORTH_TRYING.get(helps, max_rollbacks + 1):
-        return replace(first, why_stop=f"Rolling back cannot remove the cause, so change the program: {root_cause.fix}")
+        return replace(first, why_stop="Rolling back cannot remove the cause, so change the program.")
     peak = max((metrics.lr for metrics in history if metrics.lr and metrics.step >= onset), default=0.0)
     is_slow = reason == "divergence" and not never_recovered and step - onset >= _SLOW_STEPS
     followed_lr = is_slow and peak > _RISE * max(attempts.rates_before, default=math.inf)
