@@ -66,6 +66,16 @@ class Mems(nn.Module):
         return mems
 
 
+class Copied(Passed):
+    def keep(self, state):
+        return [each.detach().clone() for each in state]
+
+
+class DetachedAgain(Mems):
+    def keep(self, mems):
+        return [each.detach() for each in mems]
+
+
 def train(build, bad_steps, steps, *, guarded=True):
     torch.manual_seed(0)
     series = torch.sin(0.3 * torch.arange(4 * steps * LENGTH)).view(4, steps, LENGTH, 1)
@@ -84,7 +94,15 @@ def train(build, bad_steps, steps, *, guarded=True):
 
 
 @pytest.mark.parametrize(
-    ("build", "name"), [(Passed, "state"), (Kept, "hidden[0]"), (Overwritten, "hidden[0]"), (Mems, "state[0]")]
+    ("build", "name"),
+    [
+        (Passed, "state"),
+        (Kept, "hidden[0]"),
+        (Overwritten, "hidden[0]"),
+        (Mems, "state[0]"),
+        (Copied, "state"),
+        (DetachedAgain, "state[0]"),
+    ],
 )
 def test_the_bad_row_is_named_and_then_the_state_which_is_not_waited_out(build, name):
     model, summary, (first, *later) = train(build, [5], 20)

@@ -114,11 +114,13 @@ class Tape:
         for tensor in tensors:
             self._entries.pop(id(tensor), None)
 
-    def note_detached(self, source: Tensor, result: Tensor) -> None:
-        """Take in a `detach` that is not recorded, since the loop may keep its result, as an RNN's hidden state."""
+    def note_moved(self, source: Tensor, result: Tensor) -> None:
+        """Take in a `detach` or a copy that is not recorded, since the loop may keep its result, as a hidden state."""
+        reference, value, _ = self._entries.get(id(source), (None, None, None))
+        is_result = reference and reference() is source and value and value.call and value.call.uses_trained_model
         if self._carried.get(id(source)) is source:
             self._carried[id(result)] = result
-        else:
+        elif is_result or source.grad_fn or (self._detached and self._detached[-1]() is source):
             self._detached.append(weakref.ref(result))
 
     def clear(self) -> None:

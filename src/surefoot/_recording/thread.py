@@ -20,7 +20,7 @@ from surefoot._compat import compiler, graph, interception
 from surefoot._compat.cuda import is_capturing
 from surefoot._failures import failures
 from surefoot._patching import own_calls
-from surefoot._recording.calls import DETACHING, Kind, classify, name_of
+from surefoot._recording.calls import Kind, classify
 from surefoot._recording.module_calls import ModuleCallSwitch
 from surefoot._recording.recording import COMPILED, Recording
 from surefoot._recording.tape import Outermost, Tape
@@ -180,8 +180,8 @@ class RecordingThread(TorchFunctionMode):
                 result = func(*args, **kwargs)
                 if isinstance(result, Tensor) and result.requires_grad and torch.is_grad_enabled():
                     self.tape.need_site(site)
-                elif kind is Kind.MOVE and args and getattr(args[0], "grad_fn", None) and name_of(func) in DETACHING:
-                    self.tape.note_detached(args[0], result)
+                elif kind is Kind.MOVE and args and isinstance(args[0], Tensor) and isinstance(result, Tensor):
+                    self.tape.note_moved(args[0], result)
             if self.readers is not None:
                 self._show(func, args, kwargs, result)
             return result
