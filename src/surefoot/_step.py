@@ -131,8 +131,8 @@ class Finding:
 
     @property
     def is_harmless_value(self) -> bool:
-        """Whether it warns of a NaN or an infinity that spoils no update. Other warnings come with their cause."""
-        return self.kind == "warning" and bool(self.diagnosis) and not self.root_cause
+        """Whether it warns of a NaN or an infinity that spoils no update."""
+        return self.kind == "warning" and bool(self.diagnosis and self.diagnosis.harm)
 
 
 class BackwardCall(NamedTuple):

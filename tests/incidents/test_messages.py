@@ -75,6 +75,17 @@ def test_a_nan_row_of_a_frozen_embedding_is_the_cause():
     assert "Fix: Initialise the row" in str(incident)
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("all_labels_ignored", "bad_data"), ("half_sum_overflow", "precision"), ("list_of_records", "unsafe_op")],
+)
+def test_a_bad_loss_that_spoils_no_update_has_a_cause(name, kind):
+    model, optimizer, batch, loss_fn = Case.named(name).build()
+    (incident,) = incidents_of(model, optimizer, [lambda: loss_fn(model, batch)])
+    assert (incident.action, incident.root_cause.kind) == ("warn", kind)
+    assert "the update goes ahead" in incident.message
+
+
 def by_function(model, features, prices):
     return F.mse_loss(model(features), prices)
 

@@ -1,6 +1,7 @@
 """Runs the table's checks at their times, and has the ranks agree on what they found."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 from weakref import ref
@@ -8,6 +9,7 @@ from weakref import ref
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot._checks.causes.evident import evident_cause
 from surefoot._checks.check import Check, Suspicion, When, did_not_apply
 from surefoot._checks.conclusion import Conclusion, best_founded, conclude
 from surefoot._checks.evidence import Evidence
@@ -166,6 +168,11 @@ class Checks:
         if finding.kind == "spike" and not (history.trouble and history.trouble[1]):
             history.begin_trouble(step.number, conclusion.cause)
         return conclusion.added_to(finding)
+
+    def with_evident_cause(self, step: StepState, finding: Finding, history: History) -> Finding:
+        """Return a warning of a bad value with the cause that its trace shows. Nothing is replayed."""
+        cause = history.contained(lambda: evident_cause(Evidence(Experiments(step, history, None), finding)))
+        return replace(finding, root_cause=cause)
 
     def investigate_alone(self, step: StepState, finding: Finding, *, update_lands: bool) -> Finding:
         """Return the cause of an error that a bad value has raised. This one needs no other rank."""

@@ -129,6 +129,7 @@ class ActionRunner:
                 finding = self._checks.investigate(step, finding, history, update_lands=False)
         elif finding.is_harmless_value:
             finding = self.diagnoser.explain_fault(step, finding, in_a_row=1)
+            finding = self._checks.with_evident_cause(step, finding, history)
         elif finding.kind == "spike" and finding.harmful:
             lands = options.on_spike == "warn" or finding.clipped
             finding = self.diagnoser.explain_spike(step, finding, history.spikes.usual_norm(), update_lands=lands)

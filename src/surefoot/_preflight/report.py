@@ -104,5 +104,8 @@ def _title_of(incident: Incident, verdicts: Verdicts) -> str:
     failed = (
         title for title, each in verdicts.items() if each.status is Status.FAILED and each.text in incident.message
     )
-    is_about_a_value = incident.kind == "fault" or (incident.kind == "warning" and not incident.root_cause)
+    is_about_a_value = incident.kind == "fault" or (
+        incident.kind == "warning"
+        and (not incident.root_cause or bool(incident.diagnosis and incident.diagnosis.reproduced))
+    )
     return next(failed, FINITE if is_about_a_value else DIVERGENCE)
