@@ -165,6 +165,19 @@ def test_an_exit_after_a_skipped_step_adds_only_the_stop(run, leave):
     ]
 
 
+def test_an_exit_that_only_a_replay_reaches_does_not_end_the_run():
+    def loss_fn(model, x):
+        if guard.replaying:
+            sys.exit(1)
+        return model(x).mean()
+
+    model = torch.nn.Linear(4, 1)
+    guard = surefoot.Guard(model, torch.optim.SGD(model.parameters()), on_fault="skip", drop_samples=True)
+    for x in (torch.ones(4, 4), torch.ones(4, 4).index_fill(0, torch.tensor(1), math.nan), torch.ones(4, 4)):
+        guard.step(x, loss_fn)
+    assert (guard.counts["steps"], guard.counts["skips"]) == (3, 1)
+
+
 def test_a_loss_function_that_exits_is_replayed():
     def loss_fn(model, x):
         loss = model(x.log()).mean()

@@ -7,7 +7,7 @@ import math
 import signal
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from signal import SIGTERM
 from typing import NamedTuple
@@ -25,7 +25,6 @@ from surefoot._patching import own_calls
 from surefoot._recording import Loop, Recording, is_handled, recorder
 from surefoot._recording.frames import is_users
 from surefoot._recording.last_pass import last_call_of, last_loss
-from surefoot._recording.without_exit import without_exit
 from surefoot._records import Diagnosis
 from surefoot._records.text import short_path
 from surefoot._replay import RecordedStep
@@ -103,7 +102,6 @@ class Endings:
         """Try what has raised, then the values that it names, and last what they may have been computed from."""
         diagnoser, last = self._phases.actions.diagnoser, self._last_micro_batch()
         steps = [*last.replays()[: bool(last.loss_fn)], *([failed] if failed and self.is_ours(failed) else [])]
-        steps = list(map(without_exit, steps)) if isinstance(error, SystemExit) else steps
         if (found := diagnoser.explain_error(steps, update_lands=may_go_on))[1]:
             return found
         tensors = [(each, recorder.capture(each.value)) for each in suspects if isinstance(each.value, Tensor)]
@@ -114,7 +112,7 @@ class Endings:
             if diagnosis := self._trace_value(suspect, recording, may_go_on=may_go_on):
                 return recording, replace(diagnosis, harm=str(suspect))
         if loss := self._bad_loss():
-            steps = list(map(without_exit, loss.replays))
+            steps = list(loss.replays)
         elif last.has_bad_gradients():
             steps = last.replays()
         else:
@@ -211,8 +209,7 @@ class Endings:
             raising = MicroBatch(last.batch, loss_fn, error=error if isinstance(error, Exception) else Exception(text))
             raising.recordings = {"error": replay} if isinstance(replay, Recording) else {}
             failed = StepState(number, IDLE, micro_batches=[raising])
-            with suppress(SystemExit) if isinstance(error, SystemExit) else nullcontext():  # on an earlier batch too
-                finding = checks.investigate_alone(failed, finding, update_lands=may_go_on)
+            finding = checks.investigate_alone(failed, finding, update_lands=may_go_on)
         headline = "Training stopped at step" if action == "stop" else "Step"
         incident = Incident(
             step=number,

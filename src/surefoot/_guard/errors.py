@@ -67,7 +67,7 @@ class Errors:
         with recorder.paused():
             if not isinstance(error, Exception):
                 self._phases.interrupted()
-            self.endings.explain_error(error, None if ends_run else recording, ends_run=ends_run)
+            self.endings.explain_error(error, recording, ends_run=ends_run)
 
     def module_called(self, module: nn.Module) -> None:
         """Learn from the first step where the loop is. Later steps make no call of this."""

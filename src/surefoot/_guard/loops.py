@@ -10,7 +10,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from surefoot._compat.deepspeed import LossScale
 from surefoot._guard.controller import StepController
-from surefoot._recording import recorder
 from surefoot._state.optimizer import parameters_of
 from surefoot._tensors.losses import checked_loss
 
@@ -78,7 +77,7 @@ def guarded_step(
         if update(optimizers, scaler, closures, for_schedulers=bool(components.given_schedulers)):
             step_schedulers(components.given_schedulers)
     except BaseException as error:
-        controller.errors.raised(error, recorder.capture(None), ends_run=True)
+        controller.errors.raised(error, None, ends_run=True)
         controller.batches.loop_left()
         raise
     controller.batches.ended()

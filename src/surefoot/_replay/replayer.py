@@ -15,12 +15,11 @@ from surefoot._replay.iterators import iterators_kept, reaches_iterator
 from surefoot._replay.lockstep import Lockstep
 from surefoot._replay.objects import objects_kept
 from surefoot._replay.recorded_step import RecordedStep
-from surefoot._replay.replays import Replays, Settings
+from surefoot._replay.replays import Replays, Settings, loss_of
 from surefoot._replay.sandbox import attributes_kept, eager_stance, gradients_enabled
 from surefoot._replay.side_effects import possible_side_effect
 from surefoot._replay.trials import OutOfStep, ReplayRefused
 from surefoot._state.modules import parameters_in
-from surefoot._tensors.losses import checked_loss
 from surefoot._tensors.trees import copy_batch
 
 logger = logging.getLogger("surefoot")
@@ -112,7 +111,7 @@ class Replayer:
         self.is_redoing = True
         try:
             with gradients_enabled(), own_calls.with_screens(), objects_kept(parameters):
-                return checked_loss(step.loss_fn(self._run.given_model, copy_batch(step.inputs)))
+                return loss_of(step, self._run.given_model, copy_batch(step.inputs))
         finally:
             self.is_redoing = False
 

@@ -179,7 +179,7 @@ class Replays:
         with observer.watching(inputs):
             try:
                 with in_float32() if trial.float32 else nullcontext(), self._activations_for(trial):
-                    loss = checked_loss(part.loss_fn(self._run.given_model, inputs))
+                    loss = loss_of(part, self._run.given_model, inputs)
             except failures() as error:
                 if self._interruption or isinstance(error, torch.OutOfMemoryError) or not observer.observe_error(error):
                     raise
@@ -238,6 +238,14 @@ class Replays:
         except (ReplayRefused, OutOfStep) as interruption:
             self._interruption = interruption
             raise
+
+
+def loss_of(step: RecordedStep, model: Any, inputs: Any) -> Tensor:
+    """Code that exits on a NaN would otherwise end the run from inside an experiment."""
+    try:
+        return checked_loss(step.loss_fn(model, inputs))
+    except SystemExit as leaving:
+        raise RuntimeError("the step has exited") from leaving
 
 
 def _shapes(batch: Any) -> list[torch.Size]:
