@@ -126,3 +126,20 @@ def test_statistics_that_normalise_still_cost_their_step(norm, value):
         model[1](model[0](x).nan_to_num().clamp(-3, 3)).sum().backward()
         optimizer.step()
     assert (guard.counts["skips"], [buffer.tolist() for buffer in model.buffers()]) == (1, before)
+
+
+def test_a_logged_statistic_costs_no_sample_in_a_run_that_drops_some():
+    def run(model, is_guarded):
+        optimizer = torch.optim.Adam(model.parameters())
+        guard = is_guarded and Guard(model, optimizer, on_fault="skip", drop_samples=True, directory=None)
+        for step, x in enumerate(torch.randn(8, 8, 4, generator=torch.manual_seed(0))):
+            if step in (1, 4):
+                x[7] = math.nan
+                x = x if guard else x[:7]
+            optimizer.zero_grad()
+            model(x, torch.arange(len(x)) < (step not in BAD_STEPS)).square().mean().backward()
+            optimizer.step()
+        return model.weight.tolist(), guard and (guard.counts["skips"], guard.counts["dropped_samples"])
+
+    model, twin = twins(WRITES["copied"])
+    assert run(model, True) == (run(twin, False)[0], (0, 2))

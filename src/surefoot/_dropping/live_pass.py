@@ -140,7 +140,7 @@ class PassRepair:
         """The quick look takes large values for bad ones."""
         if self._micro_batch.was_rejected() or (heeds_loss and not is_finite(self.call.loss)):
             return True
-        return bool(self._components.buffers.newly_nonfinite())
+        return bool(self._components.buffers.beyond_repair())
 
     def _is_ours(self) -> bool:
         ours = set(map(id, self._components.leaves()))
@@ -161,7 +161,7 @@ class PassRepair:
         replays = self._replayer.alone({0: self._way}, update_lands=update_lands)
         with buffers_kept(self._components), self._replayer.before_backward():
             self._rewind()
-            if self._components.buffers.newly_nonfinite():  # an earlier pass has spoiled them
+            if self._components.buffers.beyond_repair():  # an earlier pass has spoiled them
                 return [None]
             return self._replayer.ask(partial(self._search, question), replays)
 
@@ -215,7 +215,7 @@ class PassRepair:
         self._free_graph()
         with ignoring_failures():  # the step may need its batch at full size
             forward = redo.forward(rest, self.call, self._live.until_done, awaited)
-            if (is_proven or is_finite(forward.loss)) and not components.buffers.newly_nonfinite():
+            if (is_proven or is_finite(forward.loss)) and not components.buffers.beyond_repair():
                 self._swap(forward)
                 return True
         redo.cancel()

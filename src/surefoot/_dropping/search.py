@@ -42,7 +42,7 @@ class _Probe(Observer):
 
     def observe_loss(self, loss: Tensor) -> bool:
         self.has_bad_loss = not is_finite(loss)
-        self.buffer = next((name for name, _ in self._buffers.newly_nonfinite()), None)
+        self.buffer = next((name for name, _ in self._buffers.beyond_repair()), None)
         return self.buffer is None
 
     def observe_error(self, error: Exception) -> bool:

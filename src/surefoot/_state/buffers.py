@@ -262,13 +262,18 @@ class SavedBuffers:
         return [saved.name for saved in repaired]
 
     def _repairable(self) -> list[_SavedBuffer]:
-        names = dict(self.newly_nonfinite())
-        return [] if self._must_be_undone(names) else [saved for saved in self._saved if saved.name in names]
+        names = {} if self.beyond_repair() else dict(self.newly_nonfinite())
+        return [saved for saved in self._saved if saved.name in names]
 
-    def _must_be_undone(self, names: Mapping[str, Tensor]) -> bool:
-        """Statistics that normalise belong together: where a variance has overflowed, the finite mean is ruined too."""
-        paths = {saved.path for saved in self._saved if saved.name in names}
-        return any(saved.is_of_norm_layer() or saved.has_become_huge() for saved in self._saved if saved.path in paths)
+    def beyond_repair(self) -> list[tuple[str, Tensor]]:
+        """Return the buffers that are newly not finite, if only undoing their pass will do.
+
+        Statistics that normalise belong together: where a variance has overflowed, the finite mean is ruined too.
+        """
+        found = dict(self.newly_nonfinite())
+        paths = {saved.path for saved in self._saved if saved.name in found}
+        beside = (saved for saved in self._saved if saved.path in paths)
+        return list(found.items()) if any(each.is_of_norm_layer() or each.has_become_huge() for each in beside) else []
 
     def newly_nonfinite(self) -> list[tuple[str, Tensor]]:
         """Return the buffers that were finite when saved and no longer are, but for masks that have been built."""
