@@ -30,6 +30,12 @@ class Passes:
         self._has_called_its_model = False
         self.reading, self._wiring = Reading(phases), phases.checks.wiring
 
+    @property
+    def needs_every_step(self) -> bool:
+        """A first fault that is skipped can go unexplained, since the next is. One that ends the run cannot."""
+        phases = self._phases
+        return phases.options.on_fault == "stop" or bool(phases.state.counts["faults"] or phases.follower)
+
     def module_called(self, module: nn.Module) -> bool:
         """In a loop without an adapter, the first call of the model begins a step."""
         phases, step, trains = self._phases, self._phases.step, torch.is_grad_enabled()

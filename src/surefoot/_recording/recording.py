@@ -213,6 +213,18 @@ class Recording(RecordedStep):
         return [v.kept for v in values if v.kept is not None and (v.is_copy or v not in wholes)]
 
 
+class Unrecorded(Recording):
+    """An empty recording, of a step of which only the model is known."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__([], None, None)
+        self._model = model
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [self._model]
+
+
 def _kept_items(values: Any, inputs: Any, samples: list[int]) -> Any:
     """Return the values, without the items that the inputs' lists of samples no longer have."""
     if isinstance(values, (list, tuple)) and isinstance(inputs, (list, tuple)):

@@ -22,8 +22,9 @@ from surefoot._failures import failures
 from surefoot._patching import own_calls
 from surefoot._recording.calls import Kind, classify
 from surefoot._recording.module_calls import ModuleCallSwitch
-from surefoot._recording.recording import COMPILED, Recording
+from surefoot._recording.recording import COMPILED, Recording, Unrecorded
 from surefoot._recording.tape import Outermost, Tape
+from surefoot._recording.tiny_calls import MANY_CALLS, TinyCalls
 
 logger = logging.getLogger("surefoot")
 
@@ -38,6 +39,8 @@ class Listener(Protocol):
 
     #: Whether its steps are known to begin with a call of its own model, so that it needs no other model before that.
     calls_its_model: bool
+    #: Whether it needs a recording also of a step that takes much longer for it.
+    needs_every_step: bool
 
     def module_called(self, module: nn.Module) -> bool:
         """An outermost module is about to be called by the loop. Return whether it is this listener's."""
@@ -86,6 +89,10 @@ class RecordingThread(TorchFunctionMode):
         self.flags: dict[torch.device, Tensor] = {}
         #: Whether the loop is taken to be doing something other than computing a loss.
         self.is_idle = False
+        #: The listener's model that was last called with gradients on.
+        self._trained: Callable[[], nn.Module | None] = lambda: None
+        #: Whether this whole step goes unrecorded, because its calls are too many and too small.
+        self._is_resting, self._tiny_calls = False, TinyCalls()
         #: What gradient clipping has left, for as long as the mode has seen nothing that could change a gradient.
         self.clipped: object = None
         #: Each is shown the function and the arguments of every call from the loop's own code.
@@ -111,7 +118,8 @@ class RecordingThread(TorchFunctionMode):
         if self.is_active or self.is_mode_on:
             is_needed = is_in_loop or module_call.is_shared or (self._is_handling and not self.is_active)
             module_call.function.__code__ = module_call.codes[is_needed]
-        on = is_in_loop and not self.outermost and (not self.is_idle or self.clipped is not None or bool(self.watchers))
+        records = not (self.is_idle or self._is_resting)
+        on = is_in_loop and not self.outermost and (records or self.clipped is not None or bool(self.watchers))
         if not on:
             self.clipped = None
         if self.readers is not None and not (self.pauses or self.compiled_frame):
@@ -163,7 +171,8 @@ class RecordingThread(TorchFunctionMode):
             is_scalar = kind in (Kind.EXPORT, Kind.MOVE) and isinstance(first, Tensor) and not first.dim()
             if not (is_scalar or (kind is Kind.IGNORED and not isinstance(first, Tensor))):
                 self.clipped = None
-        is_passed_on = kind is Kind.IGNORED or self.is_idle or self.outermost or not self.is_watching()
+        is_off = self.is_idle or self._is_resting
+        is_passed_on = kind is Kind.IGNORED or is_off or self.outermost or not self.is_watching()
         self._is_handling = True
         try:
             for reference in () if self._is_read_inside else self.watchers:
@@ -268,6 +277,7 @@ class RecordingThread(TorchFunctionMode):
                 return call(module, *args, **kwargs)
             if is_ours and torch.is_grad_enabled():
                 self._is_training, self._calls_without_training, self.is_idle = True, 0, self.overflows > 1
+                self._trained = weakref.ref(module)
             else:
                 self._count_module_call(module, is_ours=is_ours, is_other=is_other)
             run = partial(call, module)
@@ -291,9 +301,11 @@ class RecordingThread(TorchFunctionMode):
         if len(self.tape.calls) > _MAX_CALLS:
             self.overflows += 1
             self.is_idle = self.overflows > 1
+            if self._is_training:
+                self._safely(self._tiny_calls.note_pass, self.tape.calls, self.tape.input_shape)
             self._safely(self.tape.end_pass)
         try:
-            if not (self.is_idle or self.pauses or torch.is_inference_mode_enabled()):
+            if not (self.is_idle or self._is_resting or self.pauses or torch.is_inference_mode_enabled()):
                 call.record = self.tape.begin(call)
         except failures():
             _log_failure()
@@ -345,6 +357,9 @@ class RecordingThread(TorchFunctionMode):
     def _listeners_call_their_models(self) -> bool:
         return all(getattr(reference(), "calls_its_model", True) for reference in list(self._listeners))
 
+    def _needs_every_step(self) -> bool:
+        return any(getattr(reference(), "needs_every_step", False) for reference in list(self._listeners))
+
     def _leave_alone(self, module: nn.Module) -> None:
         self.other_models[id(module)] = weakref.ref(module, partial(self.other_models.pop, id(module)))
 
@@ -363,6 +378,9 @@ class RecordingThread(TorchFunctionMode):
             self._recent_backward_passes.append(self._backward_passes)
         elif self.other_models:  # the step's backward pass may have been taken for one of theirs
             self.other_models.clear()
+        self._is_resting = self._tiny_calls.count > 0 and self._tiny_calls.may_rest() and not self._needs_every_step()
+        if self._is_resting:
+            self.tape.input_shape = self._tiny_calls.input_shape
         self.is_idle = self._is_training = self.runs_other_model = False
         self._calls_without_training = self.overflows = self._backward_passes = 0
 
@@ -378,6 +396,10 @@ class RecordingThread(TorchFunctionMode):
                 if id(module) not in self._in_steps:
                     self._leave_alone(module)
         self._others_called.clear()
+        if len(self.tape.calls) >= MANY_CALLS and self._is_training:
+            self._safely(self._tiny_calls.note_pass, self.tape.calls, self.tape.input_shape)
+        elif self.tape.calls and not self.overflows:
+            self._tiny_calls.count = 0
         if self.tape.calls:
             self._safely(self.tape.end_pass)
         self._backward_passes += not is_apart
@@ -412,6 +434,9 @@ class RecordingThread(TorchFunctionMode):
     def _outermost_recording(self) -> Recording | None:
         if (call := self.outermost) is None or call.kind is Kind.IGNORED:
             return None
+        if self._is_resting:  # a replay of this call alone would take the model's output for bad data
+            module = call.function if call.is_ours else self._trained() if self._is_training else None
+            return None if module is None else Unrecorded(module)
         if not call.record:
             call.record = self._safely(self.tape.begin, call)
             if not call.record:
