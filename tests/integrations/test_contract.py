@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from importlib import import_module
 
 import pytest
 import torch
@@ -12,8 +13,8 @@ from surefoot._guard import diagnoser
 from tests.guard.rigs import FAULTS, line_of, make_batches, without, without_samples
 from tests.integrations.entry_points import ENTRY_POINTS, Model, failing_at
 
-if os.environ.get("TEST_ISOLATED"):  # see `test_isolated.py`
-    from tests.integrations.isolated.entry_points import ENTRY_POINTS
+if framework := os.environ.get("TEST_ISOLATED"):  # see `test_isolated.py`
+    ENTRY_POINTS = import_module(f"tests.integrations.isolated.{framework}_run").ENTRY_POINTS
 
 SETTINGS = {
     "plain": {},

@@ -12,12 +12,16 @@ def layers_of(model: Any) -> list[Any]:
 
 
 def state_variables(layer: Any) -> list[Any]:
-    """Return the layer's own variables that were made as not trainable, such as BatchNorm's statistics."""
-    return list(layer._non_trainable_variables)
+    """Return the layer's own variables that were made as not trainable, such as BatchNorm's statistics.
+
+    A stateful RNN does not count its states among its variables.
+    """
+    carried = layer.states if getattr(layer, "stateful", False) and hasattr(layer, "states") else []
+    return [*layer._non_trainable_variables, *sys.modules["keras"].tree.flatten(carried or [])]
 
 
 def own_variables(layer: Any) -> list[Any]:
-    return [*layer._trainable_variables, *layer._non_trainable_variables]
+    return [*layer._trainable_variables, *state_variables(layer)]
 
 
 def seed_states(layer: Any) -> list[Any]:

@@ -376,3 +376,17 @@ def test_another_backend_is_refused_before_training(caplog):
         assert len(fit(model, *make_data(), epochs=1)[1]) == 6
     assert "Functional is not guarded: Keras is on its jax backend" in caplog.text
     assert not session.summary.runs()
+
+
+def test_a_stateful_rnn_carries_no_nan_into_the_next_batch():
+    def train(batches):
+        keras.utils.set_random_seed(0)
+        rnn = layers.GRU(2, stateful=True)
+        model = keras.Sequential([keras.Input(batch_shape=(SIZE, 4)), layers.Reshape((2, 2)), rnn, layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return fit(model, batches, epochs=1)[0], state_of(model)
+
+    expected = train(in_batches(*make_data(), without_batches=[2]))
+    with surefoot.auto(directory=None, replays=1) as session:
+        assert train(in_batches(*make_data([BAD_ROW]))) == expected
+    assert actions(session) == [(2, "skip")]

@@ -257,10 +257,7 @@ class GuardedModel(BatchwiseRun):
             elif self._metrics_before:
                 stack.callback(MetricValues(self._model).restore)
                 self._metrics_before.restore()
-            if not self._view.training:  # `preflight` asks for evaluation mode, which Keras takes as an argument
-                stack.callback(wrap(self._model, "compute_loss", lambda run, *a, **k: found(run(*a, **k))))
-                self._model.test_step(batch)
-            self._model.train_step(batch)
+            self._view(batch, self._model.train_step)
             self._metrics_kept = MetricValues(self._model)
         return losses[0]
 

@@ -1,6 +1,6 @@
 """A Keras model as the guard expects a module to be. To torch it has no children, and no buffers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from surefoot._compat import keras as compat
 from surefoot._compat.module_tables import buffer_table, child_table, parameter_table
+from surefoot._replay import ReplayRefused
 
 
 class ModelView(nn.Module):
@@ -27,6 +28,12 @@ class ModelView(nn.Module):
             if not isinstance(layer, TorchModuleWrapper):  # whose tensors are where torch looks for them
                 self._add_variables(name, layer)
         self.find_global_seed()
+
+    def forward(self, batch: Any, train_step: Callable[[Any], object]) -> None:
+        """A replay calls it, and may have put it in evaluation mode."""
+        if not self.training:
+            raise ReplayRefused("a Keras model takes its mode from its train_step")
+        train_step(batch)
 
     def _add_variables(self, name: str, layer: Any) -> None:
         state = set(map(id, compat.state_variables(layer)))
