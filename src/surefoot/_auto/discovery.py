@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from surefoot._auto.ensembles import Ensemble
 from surefoot._auto.models import by_name, class_name, find_models, parameter_ids, trains
 from surefoot._auto.per_parameter import MAX_TOGETHER, LateOptimizers, in_backward, members_with
 from surefoot._auto.summary import Summary
@@ -76,6 +77,8 @@ class Discovery:
         self._built: weakref.WeakSet[Hooks] = weakref.WeakSet()
         #: Modules that are known to start nothing, by id, since a module need not be hashable.
         self._unrelated: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        #: Those whose models get a guard each at the next backward pass.
+        self._to_divide: list[Ensemble] = []
         self._has_acted = False
         self._next_collection = 0.0
         self._unsubscribe: Callable[[], object] | None = None
@@ -151,9 +154,11 @@ class Discovery:
 
     def backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Catch what calls no module that the recorder sees: bare tensors, and compiled functions."""
-        if not self._waiting or own_calls.depth or in_backward_pass() or is_capturing():
+        if not (self._waiting or self._to_divide) or own_calls.depth or in_backward_pass() or is_capturing():
             return backward(*args, **kwargs)
         with recorder.paused():
+            while self._to_divide:
+                self._divide(self._to_divide.pop())
             self._late.forget()
             if not has_several_ranks():
                 self._start(in_backward(self._alike(None)) or self._together(None), None)
@@ -248,8 +253,19 @@ class Discovery:
             self._build_for(list(dict.fromkeys(in_use + others)), called)
         self._update_recording()
 
+    def _divide(self, ensemble: Ensemble) -> None:
+        runs = ensemble.by_model()
+        self.start_over(lambda optimizer: any(optimizer in run for run in runs))
+        for run in runs:
+            if run and all(map(self._waiting.__contains__, run)):
+                self._build_for(run, None)
+                if hooks := listener_of(run[0]):  # its messages go on counting the steps
+                    controller = hooks.controller
+                    controller.run_started(0, controller.components.model, first_number=ensemble.steps)
+
     def _build_for(self, run: list[Optimizer] | OptimizerSet, called: nn.Module | None) -> None:
-        optimizers, stepped = ([run], run.members) if isinstance(run, OptimizerSet) else (run, run)
+        optimizers: list[Optimizer] = [run] if isinstance(run, OptimizerSet) else run
+        stepped = run.members if isinstance(run, OptimizerSet) else run
         self._free_earlier_runs()
         with self._summary.noting_refusal(_title(None, optimizers)):
             self._build(optimizers, stepped, called)
@@ -291,9 +307,12 @@ class Discovery:
             raise
         self._built.update(hooks for hooks in _keys(self._all) if hooks.controller is controller)
         self._has_acted = False
+        are_separable = len(models) > 1 and controller.components.ranks.size == 1 and stepped is optimizers
+        if are_separable and controller.options.on_fault == "skip":
+            controller.phases.on_rejection = Ensemble(controller.components, controller.state, self._to_divide.append)
         for optimizer in stepped:
             del self._refused[optimizer]
-            if len(models) > 1 and controller.components.ranks.size == 1 and stepped is optimizers:
+            if are_separable:
                 weakref.finalize(optimizer, self._optimizer_freed, weakref.ref(controller)).atexit = False
         if called is not None:
             controller.passes.module_called(called)

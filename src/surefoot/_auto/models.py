@@ -11,6 +11,8 @@ from surefoot._failures import ignoring_failures
 from surefoot._state.modules import modules_by_name, parameters_in
 from surefoot._state.optimizer import updated_parameters
 
+_CONTAINERS = (nn.ModuleDict, nn.ModuleList)
+
 
 def parameter_ids(module: nn.Module) -> set[int]:
     """A DeepSpeed engine's optimizer holds none of its parameters, so for an engine that optimizer's id is added."""
@@ -41,6 +43,8 @@ def holders_of(order: list[int], called: nn.Module | None) -> list[nn.Module]:
     if called is not None and wanted <= parameter_ids(called):
         return [called]
     holders = [(module, held) for module in instances_of(nn.Module) if (held := parameter_ids(module) & wanted)]
+    # A mere list of models, as an earlier guard has made, would bring in those of other runs.
+    holders = [pair for pair in holders if type(pair[0]) not in _CONTAINERS or parameter_ids(pair[0]) <= wanted]
     holders.sort(key=lambda pair: (len(pair[1]), pair[0] is called, len(list(pair[0].modules()))), reverse=True)
     chosen = []
     for module, held in holders:

@@ -36,6 +36,8 @@ class LivePass:
     #: Whether the graph, or a part of it, is meant to be used again.
     keeps_graph: bool
     input_shape: tuple[int, ...]
+    #: Those of all the process's guards.
+    runs: list[TrainingComponents]
     until_done: ExitStack = field(default_factory=ExitStack)
 
 
@@ -147,6 +149,12 @@ class PassRepair:
         is_hidden = self._components.parallel.sharding.hides_gradients
         return is_hidden or not ours.isdisjoint(map(id, leaves_of(self._own_root)))
 
+    def _is_shared(self) -> bool:
+        """Return whether another guard's model gets gradients from the pass. It must get them as they are."""
+        others = {id(leaf) for run in self._live.runs if run is not self._components for leaf in run.leaves()}
+        is_alone = self._components.ranks.size == 1
+        return is_alone and bool(others) and not others.isdisjoint(map(id, leaves_of(self._own_root)))
+
     def _search(self, question: Question, replays: Replays) -> list[Drop | None]:
         """The answer is in a list, since None stands for a question that failed."""
         if obstacle := replays.obstacle(0):
@@ -167,7 +175,7 @@ class PassRepair:
 
     def _repair(self, question: Question, *, may_leave_out: bool = False) -> None:
         """With `may_leave_out`, the pass is left out also where no replay can confirm that it fails."""
-        if not self._is_ours():
+        if not self._is_ours() or self._is_shared():
             return
         answer = self._ask(question)
         drop = answer[0] if answer else _unexamined(self._way) if may_leave_out else None

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -49,7 +50,7 @@ class _Thread(threading.local):
 
 
 _MAX_SCALED_LOSSES = 8
-_thread = _Thread()
+_thread, _components = _Thread(), attrgetter("controller.components")
 
 
 def add(listener: Listener) -> Callable[[], object]:
@@ -102,7 +103,7 @@ def _backward(backward: Callable[..., None], tensors: Any, grad_tensors: Any = N
         ):
             for listener in listeners:
                 if (phases := listener.controller.phases).drops and phases.thread == threading.get_ident():
-                    live = live or _live_pass(backward, root, loss, scale, args, kwargs)
+                    live = live or _live_pass(backward, root, loss, scale, args, kwargs, listeners)
                     phases.drops.before_backward(phases.step, live)
                     tensors = root = live.root
         for listener in listeners:
@@ -144,10 +145,11 @@ def _live_pass(
     scale: Callable[[Tensor], Tensor] | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    listeners: list[Listener],
 ) -> LivePass:
     keeps_graph = any(each is not None and each is not False for each in (*args, *kwargs.values()))
-    shape = recorder.paused().tape.input_shape
-    return LivePass(root, loss, scale, lambda root: backward(root, None, *args, **kwargs), keeps_graph, shape)
+    shape, runs = recorder.paused().tape.input_shape, list(map(_components, listeners))
+    return LivePass(root, loss, scale, lambda root: backward(root, None, *args, **kwargs), keeps_graph, shape, runs)
 
 
 def _total_norm(

@@ -7,6 +7,7 @@ IDLE -> ACCUMULATING -> UPDATING -> APPLIED -> IDLE
 
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 from weakref import ref
@@ -25,6 +26,7 @@ from surefoot._guard.policy import Decision
 from surefoot._guard.state import GuardState
 from surefoot._guard.usage_warnings import UsageWarnings
 from surefoot._options import Options
+from surefoot._patching import ignore
 from surefoot._recording import recorder
 from surefoot._records import StepMetrics
 from surefoot._state.components import TrainingComponents
@@ -79,6 +81,8 @@ class Phases:
         self._dropped: Finding | None = None
         self.step = StepState(0, IDLE)
         self.follower: Follower | None = None
+        #: Is shown a step that is being rejected, before its gradients are dropped.
+        self.on_rejection: Callable[[StepState], None] = ignore
         #: The thread that trains, and whether its model was in evaluation mode at the last update.
         self.thread, self.trains_in_eval_mode = threading.get_ident(), False
         #: Raises an error that was withheld in this step, if an optimizer without a guard would apply its gradients.
@@ -379,6 +383,7 @@ class Phases:
         if self.drops and finding.kind == "fault":
             step.micro_batches = step.before_drops().micro_batches
         step.enter(REJECTED)
+        self.on_rejection(step)
 
 
 def _finite_part(stats: StepStats) -> StepMetrics:

@@ -55,8 +55,8 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
     """Return the optimizers that a wrapper such as Lookahead or SAM holds in its attributes, at any depth."""
     if isinstance(optimizer, OptimizerSet):  # in a copy, the one that steps is no member
-        members = dict.fromkeys([*optimizer.members, *filter(None, [optimizer.stepping])])
-        return [each for member in members for each in with_inner(member)]
+        known = dict.fromkeys([*optimizer.members, *filter(None, [optimizer.stepping])])
+        return [each for member in known for each in with_inner(member)]
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():
