@@ -37,6 +37,18 @@ class Kept(Passed):
         return self.head(y), ()
 
 
+class ResetByLoop(Kept):
+    def start_step(self):
+        self.hidden = None
+
+
+class ResetWithGraph(ResetByLoop):
+    """As in torch's tutorial on LSTMs, the state is never detached."""
+
+    def keep(self, state):
+        return state
+
+
 class Overwritten(Passed):
     def __init__(self):
         super().__init__()
@@ -76,15 +88,17 @@ class DetachedAgain(Mems):
         return [each.detach() for each in mems]
 
 
-def train(build, bad_steps, steps, *, guarded=True):
+def train(build, bad_steps, steps, *, guarded=True, drop_samples=False):
     torch.manual_seed(0)
     series = torch.sin(0.3 * torch.arange(4 * steps * LENGTH)).view(4, steps, LENGTH, 1)
     inputs = series.clone()
     inputs[1, list(bad_steps)] = math.nan
-    with surefoot.auto(directory=None, drop_samples=False) if guarded else nullcontext() as session:
+    with surefoot.auto(directory=None, drop_samples=drop_samples) if guarded else nullcontext() as session:
         model, state = build(), None
         optimizer = torch.optim.Adam(model.parameters(), 3e-3)
         for step in range(steps):
+            if isinstance(model, ResetByLoop):
+                model.start_step()
             y, state = model(inputs[:, step], state)
             state = model.keep(state)
             optimizer.zero_grad()
@@ -114,11 +128,12 @@ def test_the_bad_row_is_named_and_then_the_state_which_is_not_waited_out(build, 
         assert model.hidden[0].isnan().any()
 
 
-@pytest.mark.parametrize("build", [Passed, Kept])
+@pytest.mark.parametrize("build", [Passed, Kept, ResetByLoop, ResetWithGraph])
 def test_a_long_stretch_of_bad_data_is_waited_out_once_the_state_is_reset(build):
-    _, summary, incidents = train(lambda: build(resets=True), range(5, 21), 24)
+    _, summary, incidents = train(lambda: build(resets=not issubclass(build, ResetByLoop)), range(5, 21), 24)
     assert [each.step for each in incidents] == list(range(5, 21))
     assert {each.root_cause.kind for each in incidents if each.root_cause} == {"bad_data"}
+    assert all(each.diagnosis.cause == "batch" for each in incidents if each.root_cause)
     assert "waits for good data" in incidents[-1].message
     assert "lost" not in summary
 

@@ -254,3 +254,17 @@ def test_a_suspicion_that_a_replay_clears_is_recorded_with_its_replays():
     (incident,) = guard.incidents
     assert incident.action == "record"
     assert "some parameters get no gradient, but nothing is wrong (replays: " in incident.message
+
+
+@pytest.mark.parametrize("factor", [1e4, 1e12])
+def test_huge_first_losses_do_not_hide_overwritten_weights(factor):
+    class HugeStart(runs.LayerReset):
+        def loss(self, x, y):
+            return super().loss(x, y) + self.constant
+
+        def before(self, step):
+            super().before(step)
+            self.constant = factor * (step < 3)
+
+    incident = first_cause(HugeStart())
+    assert (incident.kind, incident.step, incident.root_cause.kind) == ("warning", 110, "weights_changed")

@@ -105,6 +105,11 @@ def _fitting(causes: Iterable[Cause], e: Evidence) -> Iterator[tuple[Cause, Root
 
 
 def _ruled_out(e: Evidence) -> str:
+    if e.unprovoked_jump is not None and e.finding.kind == "divergence":
+        return (
+            f"The cause is unknown. The loss jumped at step {e.shown(e.unprovoked_jump)}, after ordinary updates. If "
+            "the data or the task was meant to change there, call guard.reset_detector() at that point."
+        )
     if e.weights_fail:
         others = "No sign was found of a high learning rate, steady growth, bad optimizer state or overwritten weights."
         return sentences("The cause is unknown, but it is not this batch.", e.on_good_batches, others)
@@ -150,7 +155,7 @@ def _is_harder_data(e: Evidence) -> bool:
     since = [metrics.loss for metrics in trend.recent if metrics.step > onset and metrics.loss is not None]
     is_falling = bool(since) and now - trend.best < 0.7 * (median(sorted(since)[-5:]) - trend.best)
     # Corrupt labels take the loss back to that of an untrained model. Harder data leaves some of the progress.
-    keeps_progress = now < trend.first - 0.25 * (trend.first - trend.best)
+    keeps_progress = now < trend.untrained - 0.25 * (trend.untrained - trend.best)
     # Corruption starts at once. A slow rise comes from a schedule of the data or of the loss's weights.
     if e.history.trouble is None and now < trend.first + 2 * trend.first_size:
         return True
@@ -163,4 +168,4 @@ def _is_restart(e: Evidence) -> bool:
     earlier = e.history.stale or (e.history.trouble and e.history.trouble[1])
     if now is None or (earlier and earlier.kind != "learning_rate"):
         return False
-    return 2 * trend.best_lr < lr <= 1.05 * trend.proven_lr and now < (trend.first + trend.best) / 2
+    return 2 * trend.best_lr < lr <= 1.05 * trend.proven_lr and now < (trend.untrained + trend.best) / 2

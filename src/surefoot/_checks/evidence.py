@@ -15,7 +15,7 @@ from surefoot._checks.experiments import Experiments
 from surefoot._checks.history import Batch
 from surefoot._checks.weights import AfterPartOfUpdate, FromCopy
 from surefoot._checks.wording import loss_phrase
-from surefoot._diagnosis import half_of
+from surefoot._diagnosis import StateReset, half_of
 from surefoot._records import Diagnosis, Hint
 from surefoot._records.input_names import input_name
 from surefoot._replay import Outcome, Weights
@@ -88,7 +88,14 @@ class Evidence:
 
     def loss_of(self, batch: Batch | None, weights: Weights | None = None) -> float | None:
         """Return a batch's loss on these weights: infinity if it has a fault, and None if it cannot be run."""
-        return _loss(self.experiments.run(batch, weights=weights, gradients_of=self._gradients_of))
+        reset = self.state_reset(batch) if self.is_fault and batch is not self.batch else None
+        loss = _loss(self.experiments.run(batch, weights=weights, gradients_of=self._gradients_of, observer=reset))
+        return math.inf if reset and reset.hid_constants else loss
+
+    def state_reset(self, batch: Batch | None) -> StateReset:
+        return StateReset(
+            [self.history.components.model, *(batch.recording.modules if batch and batch.recording else ())]
+        )
 
     @cached_property
     def good_batches(self) -> Comparison | None:
@@ -181,8 +188,33 @@ class Evidence:
             return True
         if (earlier := self.rise_on_earlier_weights) is None:
             return not self.weights_fail
+        if not (earlier >= 0.3 * self.own_rise and earlier > self.harmful_rise):
+            return False
         # Training on bad batches harms the weights too, but less than those batches fail on any weights.
-        return earlier >= 0.3 * self.own_rise and earlier > max(self.harmful_rise, 1.5 * self.good_batches.rise)
+        return earlier > 1.5 * self.good_batches.rise or self._has_learned_other_data(earlier)
+
+    def _has_learned_other_data(self, earlier: float) -> bool:
+        """Return whether the weights have only traded the good batches for ones like this, as on a new task."""
+        return 0.8 * max(self.own_rise, self.rise) <= earlier < math.inf and self._fails_on_any_weights is False
+
+    @cached_property
+    def _fails_on_any_weights(self) -> bool | None:
+        """Whether a good batch fails on the earlier weights too, as after a change of the model's code or settings."""
+        if not (self.history.calm_weights and (good := self.good_batches)):
+            return None
+        loss = self.loss_of(good.batch, FromCopy("calm_weights"))
+        return None if loss is None else loss - good.then > self.harmful_rise
+
+    @cached_property
+    def unprovoked_jump(self) -> int | None:
+        """The step at which the loss jumped after ordinary updates, if so it did and the data may have changed there.
+
+        Earlier batches then fail because the model has forgotten them, and updates are large because it is learning.
+        """
+        step = None if self.is_fault else self.trend.unprovoked_jump(self.finding.onset or 0, self.rise)
+        if step is None or (earlier := self.rise_on_earlier_weights) is None:
+            return step
+        return step if earlier > self.harmful_rise and not self._fails_on_any_weights else None
 
     def activations(self, weights: Weights | None = None) -> Activations:
         """Measure a good batch's forward pass, on the present weights or others."""

@@ -379,7 +379,12 @@ class History:
     def note_step(self, metrics: StepMetrics) -> None:
         """Have the baseline take in a step that is over."""
         step, loss, grad_norm, _ = metrics
+        had_baseline = self.detector.baseline.rows
         self.event = None if loss is None else self.detector.update(step, loss, grad_norm)
+        if loss is not None and had_baseline and not (self.event or self.detector.baseline.rows):
+            self.trend.start_again(loss)
+            self.good_batches.clear()
+            self.calm_weights = self.trouble = None
         self.trend.add(metrics, self.detector)
 
     def _budget(self, batch: Batch) -> float:

@@ -92,7 +92,7 @@ def jump(causes: Sequence[Cause], step: StepState, history: History) -> Suspicio
         )
 
     # Such damage may heal before it is a divergence, but it has cost the run its progress all the same.
-    is_deep = loss - trend.best > 0.7 * (trend.first - trend.best)
+    is_deep = loss - trend.best > 0.7 * (trend.untrained - trend.best)
     if is_deep and any(history.components.ranks.gather(bool(cause and cause.kind in _DAMAGE)).values()):
         return Suspicion(f"the loss jumped to {loss:.4g} as the weights changed", test)
     return None

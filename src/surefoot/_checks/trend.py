@@ -4,14 +4,14 @@ import math
 from collections import deque
 from statistics import fmean, median
 
-from surefoot._detect import Detector
+from surefoot._detect import Detector, is_huge
 from surefoot._records import StepMetrics
 
 _RECENT_STEPS = 64
 #: By this step, the loss must have stayed so many times the first one for the start of a run to have failed.
 _FAILED_STARTS = {12: 5.0, 48: 1.5}
 _FIRST_STEPS, _STEPS_OF_FAILED_START = 5, 10
-_STEPS_AFTER_PEAK = 30
+_STEPS_AFTER_PEAK, _STEPS_BEFORE_JUMP = 30, 5
 
 
 class LossTrend:
@@ -20,8 +20,9 @@ class LossTrend:
     def __init__(self) -> None:
         self.recent: deque[StepMetrics] = deque(maxlen=_RECENT_STEPS)
         self.steps, self.is_starting = 0, True
-        #: The first loss, and a short moving average.
-        self.first = self.level = math.nan
+        #: The first loss, that of an untrained model, and a short moving average. The first two differ after huge
+        #: first losses, whose fall shows that the run learns but is no measure of the progress that it can lose.
+        self.first = self.untrained = self.level = math.nan
         #: The first gradient's norm times that of the weights, which unlike the loss has no constant in it.
         self.first_order_change = math.inf
         #: The baseline's loss, noise and gradient norm, and the rise that it takes for a jump.
@@ -77,13 +78,26 @@ class LossTrend:
         lasting = self.times_first(min(losses[-_STEPS_OF_FAILED_START:]))
         return lasting if min(lasting, self.times_first(max(losses[:_FIRST_STEPS]))) > factor else None
 
+    def unprovoked_jump(self, onset: int, rise: float) -> int | None:
+        """Return the step that made most of this rise at once, after ordinary gradients and a steady learning rate."""
+        rows = list(self.recent)
+        rises = [(row.loss or 0.0) - self.best for row in rows]
+        at = next((i for i, row in enumerate(rows) if row.step >= onset and rises[i] > rise / 2), 0)
+        if at < _STEPS_BEFORE_JUMP:
+            return None
+        before = slice(at - _STEPS_BEFORE_JUMP, at)
+        rates = [row.lr or 0.0 for row in rows[before]]
+        is_at_once = max(rises[before]) < rises[at] / 3 and median(rises[at : at + 5]) < 2 * rises[at]
+        is_provoked = max(rates) > 1.3 * rates[0] or (rows[at - 1].grad_norm or 0.0) > 3 * self.grad_norm
+        return rows[at].step if is_at_once and not is_provoked else None
+
     def add(self, metrics: StepMetrics, detector: Detector) -> None:
         """Take a step that was applied, and that the detector has seen."""
         self.recent.append(metrics)
         if (loss := metrics.loss) is None or not math.isfinite(loss):
             return
         if not self.steps:
-            self.first = self.level = loss
+            self.first = self.untrained = self.level = loss
         self.steps += 1
         self.is_starting = self.steps <= max(_FAILED_STARTS)
         rise = loss - self.level
@@ -97,6 +111,12 @@ class LossTrend:
             # This step's loss is older than its update, and says nothing of a rate that has just been raised.
             self.best_lr = self.recent[-min(len(self.recent), 2)].lr or 0.0
             self.proven_lr = max(self.proven_lr, self.best_lr)
+
+    def start_again(self, loss: float) -> None:
+        """Leave huge first losses behind, as the detector has at this one."""
+        self.level = loss
+        if is_huge(self.untrained, loss):
+            self.untrained = loss
 
     def follow(self, detector: Detector) -> None:
         baseline = detector.baseline

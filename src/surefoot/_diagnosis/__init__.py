@@ -17,6 +17,7 @@ from surefoot._diagnosis.diagnose import (
 from surefoot._diagnosis.hints import CORRECT_THE_DATA
 from surefoot._diagnosis.inputs import nan_in_inputs
 from surefoot._diagnosis.invalid_arguments import rejects_a_value
+from surefoot._diagnosis.state_reset import StateReset
 from surefoot._diagnosis.suspects import suspects_of
 from surefoot._diagnosis.update import update_stays_finite
 
@@ -24,6 +25,7 @@ __all__ = [
     "BE_DETERMINISTIC",
     "CORRECT_THE_DATA",
     "NOT_REPEATABLE",
+    "StateReset",
     "diagnose",
     "diagnose_recorded",
     "diagnose_step",

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from surefoot._compat.graph import TRACING
 from surefoot._data import Fails, RowTracker, merge_rows
-from surefoot._diagnosis import diagnose_step, find_samples, nan_in_inputs, not_repeatable
+from surefoot._diagnosis import StateReset, diagnose_step, find_samples, nan_in_inputs, not_repeatable
 from surefoot._failures import failures, ignoring_failures
 from surefoot._options import Options
 from surefoot._records import Diagnosis, Hint
@@ -261,7 +261,8 @@ def _own_grad_norm(replays: Replays) -> float | None:
 
 def _passes(replays: Replays, label: Hashable) -> bool | None:
     try:
-        return replays.run(label, backward=True).is_finite
+        reset = StateReset([replays.model, *replays.steps[label].modules])
+        return replays.run(label, backward=True, observer=reset).is_finite and not reset.hid_constants
     except (ReplayRefused, OutOfStep, OutOfMemoryError):
         return None
     except failures():  # a function has rejected a bad value

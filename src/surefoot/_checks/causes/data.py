@@ -59,12 +59,13 @@ def bad_batch(e: Evidence) -> RootCause | None:
     return RootCause(
         kind="bad_data",
         evidence=sentences(
+            "The data has changed." if e.finding.kind == "divergence" else None,
             f"The batch of step {e.shown(e.metrics.step)} is unlike the earlier ones: its loss is "
             f"{e.batch.loss:.4g}, where {e.trend.best:.4g} is usual"
             f"{'' if earlier is None else ', and it is high on earlier weights too'}.",
             None if e.weights_fail else e.on_good_batches,
         ),
-        fix="Check the labels and the preprocessing of this part of the data. If it is meant to be harder, call "
+        fix="Check the labels and the preprocessing of this part of the data. If the change is intended, call "
         "guard.reset_detector() where it starts.",
         confirmed=e.is_exact,
     )

@@ -32,7 +32,7 @@ def unbounded_loss(e: Evidence) -> RootCause | None:
 def steady_growth(e: Evidence) -> RootCause | None:
     history = e.history
     samples = [sample for sample in history.layers.samples if np.isfinite(sample.weight_norm).all()]
-    if len(samples) < 6 or e.good_batches is None:
+    if len(samples) < 6 or e.good_batches is None or e.unprovoked_jump is not None:
         return None
     norms = np.array([sample.weight_norm for sample in samples])
     is_steady = (norms[-1] >= norms[-3]) & (norms[-3] > norms[-6]) & (norms[-1] > 1.02 * norms[0])

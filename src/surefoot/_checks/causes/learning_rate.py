@@ -67,7 +67,7 @@ def saturated_by_updates(history: History, vanished: NDArray[np.bool_], seen: st
 
 def _shows_in_weights(e: Evidence) -> bool:
     """Without an experiment, only a loss that was rising before this batch shows that the weights are at fault."""
-    return not e.was_calm if e.good_batches is None else True
+    return (e.good_batches is not None or not e.was_calm) and e.unprovoked_jump is None
 
 
 def _learning_rate(e: Evidence, reason: str | None, fraction: float, *, confirmed: bool = False) -> RootCause:

@@ -1,22 +1,13 @@
 """State that is spoiled: by something other than training, or in the hands of the loop."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
-from torch import nn
-
 from surefoot._checks.evidence import Evidence
 from surefoot._checks.jumps import find_jump
 from surefoot._checks.updates import misfit
 from surefoot._checks.weights import AfterPartOfUpdate, FromCopy
 from surefoot._checks.wording import listed, sentences
-from surefoot._diagnosis.kept_tensors import tensor_attributes
-from surefoot._diagnosis.provenance import may_be_mask
 from surefoot._records import RootCause
 from surefoot._records.explanation import as_sentence
-from surefoot._replay import Observer
 from surefoot._state.optimizer import parameters_of
-from surefoot._tensors.scan import nonfinite_among
 
 _STEPS_AFTER_NEW_STATE = 10
 
@@ -26,11 +17,7 @@ def carried_state(e: Evidence) -> RootCause | None:
         return None
     confirmed = bool(e.diagnosis.reproduced)
     if e.diagnosis.phase == "parameter":
-        # A replay finds in the model what this step has left there. The loop may have reset it before the step.
-        trained = parameters_of(e.history.optimizer)
-        reset = _Reset(
-            [e.history.components.model, *(e.batch.recording.modules if e.batch and e.batch.recording else ())]
-        )
+        trained, reset = parameters_of(e.history.optimizer), e.state_reset(e.batch)
         outcome = None if e.experiments.is_in_step else e.experiments.run(e.batch, observer=reset, gradients_of=trained)
         if outcome and not outcome.is_finite:
             return None
@@ -38,20 +25,6 @@ def carried_state(e: Evidence) -> RootCause | None:
     name = e.input_name(e.diagnosis.path or "") or e.diagnosis.tensor
     evidence = sentences(f"A bad step has left NaN or infinity in {name}.", e.hint.explanation)
     return RootCause(kind="carried_state", evidence=evidence, fix=as_sentence(e.hint.fix), confirmed=confirmed)
-
-
-class _Reset(Observer):
-    """Starts a replay with zeros for the bad values in the modules' attributes. Its sandbox undoes that."""
-
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
-
-    def watching(self, inputs: Any) -> AbstractContextManager[object]:
-        kept = ((None, each.tensor) for module in self._modules for each in tensor_attributes(module))
-        for _, tensor in nonfinite_among(kept):
-            if not may_be_mask(tensor):
-                tensor.data.nan_to_num_(0, 0, 0)
-        return nullcontext()
 
 
 def bad_weights(e: Evidence) -> RootCause | None:
