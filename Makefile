@@ -41,7 +41,7 @@ test-accelerator: $(VENV)/.dev
 
 test-newest: $(NEWEST)/.newest
 	$(NEWEST)/bin/pip install --quiet --no-deps --force-reinstall .
-	$(NEWEST)/bin/$(PYTEST) tests/recovery/test_optimizers.py $(CORE_TESTS)
+	$(NEWEST)/bin/$(PYTEST) tests/integrations/test_isolated.py tests/recovery/test_optimizers.py $(CORE_TESTS)
 
 test-oldest: $(OLDEST)/.oldest
 	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall .
