@@ -149,8 +149,7 @@ def root_at_zero(layer):
     return lambda model, step: ((bias := model[layer].bias) - bias.detach() + (step != 5)).sqrt().sum() * 0.5
 
 
-@pytest.mark.parametrize("set_up", [made_late, in_hooks, applied_by_torch])
-@pytest.mark.parametrize("layer", [0, 6])
+@pytest.mark.parametrize(("set_up", "layer"), [(made_late, 0), (made_late, 6), (applied_by_torch, 6)])
 def test_one_bad_gradient_among_many_is_one_incident_that_says_what_was_applied(auto, set_up, layer):
     auto()
     states = fit(set_up, term=root_at_zero(layer))

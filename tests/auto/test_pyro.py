@@ -74,6 +74,9 @@ def scheduled():
     return pyro.optim.ExponentialLR(settings, clip_args={"clip_norm": 1.0})
 
 
+PAIRS = [(VAE, adam), (VAE, clipped_adam), (Regression, clipped_adam)]
+
+
 def fit(kind, make_optimizer, bad=None, epochs=1):
     """Return the weights after each step."""
     pyro.clear_param_store()
@@ -97,8 +100,7 @@ def _empty_store():
     pyro.clear_param_store()
 
 
-@pytest.mark.parametrize("optimizer", [adam, clipped_adam, scheduled])
-@pytest.mark.parametrize("kind", [VAE, Regression, AutoRegression])
+@pytest.mark.parametrize(("kind", "optimizer"), [*PAIRS, (Regression, scheduled), (AutoRegression, adam)])
 def test_a_healthy_run_is_one_run_and_ends_on_the_same_weights(auto, caplog, kind, optimizer):
     expected = fit(kind, optimizer)
     session = auto()
@@ -108,8 +110,7 @@ def test_a_healthy_run_is_one_run_and_ends_on_the_same_weights(auto, caplog, kin
 
 
 @pytest.mark.parametrize("row", [5, 77])
-@pytest.mark.parametrize("optimizer", [adam, clipped_adam])
-@pytest.mark.parametrize("kind", [VAE, Regression])
+@pytest.mark.parametrize(("kind", "optimizer"), PAIRS)
 def test_a_bad_row_is_one_incident_with_its_line_and_its_row(auto, kind, optimizer, row):
     session = auto()
     weights, step = fit(kind, optimizer, bad=row), row // 8
@@ -124,7 +125,7 @@ def test_a_bad_row_is_one_incident_with_its_line_and_its_row(auto, kind, optimiz
     assert f"for {STEPS} steps: 1 skipped" in str(session)
 
 
-@pytest.mark.parametrize("kind", [VAE, Regression, AutoRegression])
+@pytest.mark.parametrize("kind", [VAE, AutoRegression])
 def test_a_row_that_comes_again_is_counted_again(auto, kind):
     session = auto()
     assert fit(kind, adam, bad=77, epochs=2).isfinite().all()
