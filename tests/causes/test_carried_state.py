@@ -1,6 +1,7 @@
 """A NaN that a loop carries from step to step is named as that. A long stretch of bad data is still waited out."""
 
 import math
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -88,7 +89,15 @@ class DetachedAgain(Mems):
         return [each.detach() for each in mems]
 
 
-def train(build, bad_steps, steps, *, guarded=True, drop_samples=False):
+class Masked(Passed):
+    """As in PPO, the state of an episode that has ended is multiplied by zero, which leaves a NaN as it is."""
+
+    def keep(self, state):
+        state = [each.detach() for each in state]
+        return [torch.tensor([1.0, 1, 0, 1]).view(4, 1) * each for each in state]
+
+
+def train(build, bad_steps, steps, *, guarded=True, drop_samples=False, keeps="before backward"):
     torch.manual_seed(0)
     series = torch.sin(0.3 * torch.arange(4 * steps * LENGTH)).view(4, steps, LENGTH, 1)
     inputs = series.clone()
@@ -100,10 +109,12 @@ def train(build, bad_steps, steps, *, guarded=True, drop_samples=False):
             if isinstance(model, ResetByLoop):
                 model.start_step()
             y, state = model(inputs[:, step], state)
-            state = model.keep(state)
+            state = model.keep(state) if keeps == "before backward" else state
             optimizer.zero_grad()
             F.mse_loss(y, series[:, step]).backward()
+            state = model.keep(state) if keeps == "before the update" else state
             optimizer.step()
+            state = model.keep(state) if keeps == "after the update" else state
         return model, str(session), session.guards[0].incidents if guarded else []
 
 
@@ -156,3 +167,39 @@ def test_a_constant_attribute_that_holds_nan_is_no_carried_state():
     first = train(Scales, [], 1)[2][0]
     assert (first.root_cause, first.diagnosis.tensor) == (None, "scale")
     assert "Fix: Check how it is computed" in str(first)
+
+
+@pytest.mark.parametrize("keeps", ["before backward", "before the update", "after the update"])
+@pytest.mark.parametrize("build", [Passed, Masked])
+def test_a_state_is_followed_wherever_the_loop_detaches_and_masks_it(build, keeps):
+    _, summary, (first, *later) = train(build, [8], 21, keeps=keeps)
+    assert first.root_cause.kind == "bad_data"
+    assert {each.root_cause.kind for each in later} == {"carried_state"}
+    assert "the run is lost" in summary
+
+
+@pytest.mark.parametrize("keeps", ["before backward", "before the update"])
+def test_following_a_state_neither_changes_a_healthy_run_nor_blames_it_for_bad_data(keeps):
+    (model, _, incidents), (bare, _, _) = (train(Masked, [], 8, keeps=keeps, guarded=each) for each in (True, False))
+    assert not incidents
+    assert all(map(torch.equal, model.parameters(), bare.parameters()))
+    _, summary, incidents = train(lambda: Passed(resets=True), range(8, 22), 24, keeps=keeps)
+    assert {each.root_cause.kind for each in incidents if each.root_cause} == {"bad_data"}
+    assert "lost" not in summary
+
+
+def test_a_replay_on_fewer_samples_than_the_state_has_gives_the_user_no_warning():
+    class Cell(Passed):
+        hidden = 0
+
+        def forward(self, x, _):
+            y = self.head(self.rnn(x)[0]) + self.hidden
+            self.hidden = y.detach()
+            return y, ()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        filters = list(warnings.filters)
+        assert train(Cell, [5], 7, drop_samples=True)[2]
+        assert warnings.filters == filters
+    assert [str(each.message) for each in caught] == []

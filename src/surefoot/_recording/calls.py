@@ -156,6 +156,8 @@ class Call:
     uses_model = False
     #: Whether that was a model in training, and not a transform or a frozen encoder that prepares data.
     uses_trained_model = False
+    #: Whether it, or anything that it depends on, read a state that is carried from an earlier pass.
+    uses_state = False
     #: Whether a loss is known to depend on it.
     is_needed = False
     #: Whether it, or anything that it depends on, holds a large data set or a model that no guard has.

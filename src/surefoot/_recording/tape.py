@@ -76,6 +76,8 @@ class Tape:
         #: What the model has computed in earlier passes, and what has been detached in this one, unrecorded.
         self._carried: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._detached: deque[weakref.ref[Tensor]] = deque(maxlen=_MAX_DETACHED)
+        #: Whether the model has been given such a tensor. Only then are they followed through every call.
+        self.has_state = False
         self.batch: Batch | None = None
         self._pass = self._nbytes = 0
         #: That of the first tensor that a model was given in this pass.
@@ -120,8 +122,16 @@ class Tape:
         is_result = reference and reference() is source and value and value.call and value.call.uses_trained_model
         if self._carried.get(id(source)) is source:
             self._carried[id(result)] = result
-        elif is_result or source.grad_fn or (self._detached and self._detached[-1]() is source):
+        elif is_result or source.grad_fn or id(source) in map(id, map(weakref.ref.__call__, self._detached)):
             self._detached.append(weakref.ref(result))
+
+    def note_computed(self, kind: Kind, args: Any, result: Any) -> None:
+        """Do the same for any call, such as one that multiplies the state by a mask."""
+        if kind is not Kind.SOURCE:
+            for source in arrays_in(args[:1] if kind in _TAKING else args):
+                for each in results_in(result):
+                    if isinstance(source, Tensor) and isinstance(each, Tensor):
+                        self.note_moved(source, each)
 
     def clear(self) -> None:
         """Let go of every call, and so of the modules that they ran, and refer to no tensor."""
@@ -135,7 +145,7 @@ class Tape:
             if (array := reference()) is None:
                 continue
             last = memory.last_write or value.call
-            if last and (last.uses_trained_model or (value.call or last).uses_trained_model):
+            if last and (last.uses_trained_model or last.uses_state or (value.call or last).uses_trained_model):
                 self._carried[key] = array
             if array.grad_fn is not None and last.first_pass >= since_pass if last else keeps_inputs:
                 drop = partial(self._entries.pop, key)  # a Python callback can lose a signal's error
@@ -220,6 +230,7 @@ class Tape:
         if kind is Kind.OPAQUE:
             call.uses_model, call.nodes = True, range(graph.nodes_made(), 0)
             call.uses_trained_model |= running.is_ours
+            self.has_state |= running.is_ours and call.uses_state
             if isinstance(function, nn.Module):
                 note_attributes(function)
                 call.add_module(function, is_ours=running.is_ours)
@@ -249,11 +260,13 @@ class Tape:
         if value.kept is not None and not value.is_copy and value.nbytes <= limit:
             value.keep(array, limit)
         call.reads.append(value)
+        call.uses_state |= value.is_carried
         operands.append((array, value, memory))
         for earlier in filter(None, (value.call, memory.last_write)):
             call.first_pass = min(call.first_pass, earlier.first_pass)
             call.uses_model |= earlier.uses_model
             call.uses_trained_model |= earlier.uses_trained_model
+            call.uses_state |= earlier.uses_state
             call.borrows |= earlier.borrows
         if memory.last_write:
             call.after.append(memory.last_write)

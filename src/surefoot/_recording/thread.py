@@ -89,6 +89,8 @@ class RecordingThread(TorchFunctionMode):
         self.flags: dict[torch.device, Tensor] = {}
         #: Whether the loop is taken to be doing something other than computing a loss.
         self.is_idle = False
+        #: Whether the mode stays on until the update all the same, to see the loop detach its hidden state.
+        self._follows_state = False
         #: The listener's model that was last called with gradients on.
         self._trained: Callable[[], nn.Module | None] = lambda: None
         #: Whether this whole step goes unrecorded, because its calls are too many and too small.
@@ -118,7 +120,7 @@ class RecordingThread(TorchFunctionMode):
         if self.is_active or self.is_mode_on:
             is_needed = is_in_loop or module_call.is_shared or (self._is_handling and not self.is_active)
             module_call.function.__code__ = module_call.codes[is_needed]
-        records = not (self.is_idle or self._is_resting)
+        records = (self._follows_state or not self.is_idle) and not self._is_resting
         on = is_in_loop and not self.outermost and (records or self.clipped is not None or bool(self.watchers))
         if not on:
             self.clipped = None
@@ -180,6 +182,8 @@ class RecordingThread(TorchFunctionMode):
                     self._safely(watcher, func, args, kwargs)
             if is_passed_on:
                 result = func(*args, **kwargs)
+                if self._follows_state and kind is not Kind.IGNORED and not (self.is_in_module or own_calls.depth):
+                    self._safely(self.tape.note_computed, kind, args, result)
             elif interception.in_custom_forward():
                 self._safely(self._note_custom_function, sys._getframe(1))
                 result = func(*args, **kwargs)
@@ -189,6 +193,8 @@ class RecordingThread(TorchFunctionMode):
                 result = func(*args, **kwargs)
                 if isinstance(result, Tensor) and result.requires_grad and torch.is_grad_enabled():
                     self.tape.need_site(site)
+                elif self.tape.has_state:
+                    self._safely(self.tape.note_computed, kind, args, result)
                 elif kind is Kind.MOVE and args and isinstance(args[0], Tensor) and isinstance(result, Tensor):
                     self.tape.note_moved(args[0], result)
             if self.readers is not None:
@@ -249,6 +255,9 @@ class RecordingThread(TorchFunctionMode):
 
     def run_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run, report and record a module that no other module has called."""
+        if self._follows_state:
+            self._follows_state = False
+            self.update_mode()
         self.runs_other_model = is_other = not self._is_training and id(module) in self.other_models
         if is_other:
             self._others_called.add(id(module))
@@ -381,7 +390,7 @@ class RecordingThread(TorchFunctionMode):
         self._is_resting = self._tiny_calls.count > 0 and self._tiny_calls.may_rest() and not self._needs_every_step()
         if self._is_resting:
             self.tape.input_shape = self._tiny_calls.input_shape
-        self.is_idle = self._is_training = self.runs_other_model = False
+        self.is_idle = self._follows_state = self._is_training = self.runs_other_model = False
         self._calls_without_training = self.overflows = self._backward_passes = 0
 
     def backward_ended(self, *, is_ours: bool = True) -> None:
@@ -406,6 +415,7 @@ class RecordingThread(TorchFunctionMode):
         self._calls_without_training += is_apart
         self.overflows, self._is_training, self.runs_other_model = 0, False, False
         self.is_idle = is_apart or self._backward_passes == max(self._recent_backward_passes, default=0)
+        self._follows_state = self.is_idle and self.tape.has_state and not is_apart
 
     def _abandon(self, call: Outermost) -> None:
         """Never replay a call that trains. If it is a module whose `forward` is the loop, record that loop."""

@@ -16,6 +16,7 @@ from surefoot._compat.graph import has_nodes_outside, nodes_made
 from surefoot._distributed.parallel import ParallelModel
 from surefoot._failures import failures, ignoring_failures
 from surefoot._replay.lockstep import Lockstep
+from surefoot._replay.quiet import warnings_ignored
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._replay.sandbox import Sandbox, sandboxed
 from surefoot._replay.trials import Observer, Outcome, OutOfStep, ReplayRefused, Trial, WouldCommunicate
@@ -139,6 +140,7 @@ class Replays:
         try:
             self._settings.is_running = True
             with (
+                warnings_ignored() if trial.inputs else nullcontext(),
                 self._run.parallel.isolated(),
                 sandboxed(self.model, step, self._before_operation, refuse) as sandbox,
             ):
