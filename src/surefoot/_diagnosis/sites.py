@@ -31,6 +31,15 @@ _PLUMBING_PATHS = [
     _PACKAGE,
     *(_TORCH / name for name in (*_PLUMBING, "autograd", "utils", "nn/modules/module.py")),
 ]
+# What passes calls along in Keras and fastai, and Keras's layers, which are as torch's are. The first match holds.
+_FRAMEWORKS: dict[str, Literal["torch", "plumbing"]] = {
+    "/fastai/torch_core.py": "plumbing",
+    "/keras/src/backend/": "plumbing",
+    "/keras/src/ops/": "plumbing",
+    "/keras/src/utils/": "plumbing",
+    "/keras/src/layers/layer.py": "plumbing",
+    "/keras/src/": "torch",
+}
 # A line that only starts a library's training loop, such as `trainer.train()`, says nothing about an operation.
 _TRAINING_LOOPS = ("train", "fit", "partial_fit", "learn")
 
@@ -76,7 +85,9 @@ def _owner(filename: str) -> Literal["user", "library", "torch", "plumbing"]:
     if path.is_relative_to(_TORCH):
         return "torch"
     in_library = any(path.is_relative_to(Path(root).resolve()) for root in _INSTALLED)
-    return "library" if in_library or {"site-packages", "dist-packages"} & set(path.parts) else "user"
+    if not (in_library or {"site-packages", "dist-packages"} & set(path.parts)):
+        return "user"
+    return next((owner for part, owner in _FRAMEWORKS.items() if part in path.as_posix()), "library")
 
 
 def _frames() -> Iterator[FrameType]:

@@ -178,7 +178,7 @@ def test_the_line_and_the_row_are_named_with_workers_too():
         fitted(TfmdDL(rows, bs=SIZE, shuffle=True, num_workers=2), epochs=1, first=Log)
     (found,) = (incident.diagnosis for incident in surefoot.load_incidents("incidents"))
     assert (found.op, found.lineno) == ("log", inspect.getsourcelines(Log.forward)[1] + 1)
-    assert found.dataset_indices == [BAD_ROW]
+    assert (found.dataset_indices, found.library) == ([BAD_ROW], None)
     assert "guarded Sequential (Adam) for 6 steps" in str(session)
     assert "learn.dls.train_ds" in str(session)
 

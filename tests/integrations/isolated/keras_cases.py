@@ -205,6 +205,7 @@ def test_the_line_the_layer_and_the_row_are_named_in_shuffled_data():
     first = surefoot.load_incidents("incidents")[0].diagnosis
     assert (first.op, first.module) == ("log", "log")
     assert f"keras_cases.py:{line}" in str(first)
+    assert first.library is None
     assert "guarded Functional (Adam) for 6 steps" in str(session)
 
 
