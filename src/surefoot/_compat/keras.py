@@ -48,10 +48,6 @@ def learning_rate_fixed(optimizer: Any, rate: Any) -> AbstractContextManager[Non
     return _replaced(vars(optimizer), "_learning_rate", lambda: rate)
 
 
-def value_replaced(variable: Any, tensor: Any) -> AbstractContextManager[None]:
-    return _replaced(vars(variable), "_value", tensor)
-
-
 @contextmanager
 def _replaced(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
     earlier, table[name] = table[name], value

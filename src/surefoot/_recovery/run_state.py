@@ -77,6 +77,8 @@ class RunState:
         earlier, self._checksums = self._checksums, dict(zip(frozen, checksums(frozen.values()), strict=True))
         self._changing.update(name for name, now in self._checksums.items() if earlier.get(name, now) != now)
         smaller["frozen"] = self._checksums
+        smaller["parameters"] |= (state := self._frozen_state())
+        frozen = {name: parameter for name, parameter in frozen.items() if name not in state}
         # A target network is frozen, changes rarely, and is no larger than the network that it follows.
         if copied_bytes(frozen) > max(copied_bytes(smaller["parameters"]), _NEGLIGIBLE_BYTES):
             frozen = {name: parameter for name, parameter in frozen.items() if name in self._changing}
@@ -117,10 +119,16 @@ class RunState:
     def _buffers(self) -> dict[str, Tensor]:
         return {name: buffer for name, buffer in self._components.model.named_buffers() if plain_parts(buffer)}
 
+    def _frozen_state(self) -> dict[str, Tensor]:
+        """Return the frozen parameters that are kept as buffers are."""
+        state = set(map(id, self._components.buffers.parameters())) - self._trained
+        return {name: parameter for name, parameter in self._parameters().items() if id(parameter) in state}
+
     # Checking.
 
     def _note_new_buffers(self) -> None:
-        new = {name: buffer for name, buffer in self._buffers().items() if name not in self._began_with_nan}
+        buffers = self._buffers() | self._frozen_state()
+        new = {name: buffer for name, buffer in buffers.items() if name not in self._began_with_nan}
         self._began_with_nan |= dict.fromkeys(new, False) | {n: has_nan(b) for n, b in nonfinite_among(new.items())}
 
     def is_finite(self, snapshot: Snapshot) -> bool:
@@ -130,7 +138,10 @@ class RunState:
         trained = [parameter for name, parameter in snapshot["parameters"].items() if name not in exempt]
         states = [member["attributes"].get("state") for members in snapshot["optimizers"] for member in members]
         # An infinity in a buffer may be a mask.
-        buffers = [buffer for name, buffer in snapshot["buffers"].items() if not self._began_with_nan.get(name)]
+        state = {name: p for name, p in snapshot["parameters"].items() if name in self._began_with_nan}
+        buffers = [
+            buffer for name, buffer in (snapshot["buffers"] | state).items() if not self._began_with_nan.get(name)
+        ]
         return all_tensors_finite(trained + tensors_of(states)) and not any(map(has_nan, buffers))
 
     def mismatch(self, snapshot: Snapshot, *, same_schedulers: bool = False) -> str | None:

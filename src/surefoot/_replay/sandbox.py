@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from surefoot._compat.dispatch import Call, OpDispatchMode, dense_parts, is_dense, tensors_in
 from surefoot._compat.graph import TRACING, gradient_set_aside, leaves_of
 from surefoot._compat.hooks import hooks_on
-from surefoot._compat.module_tables import buffer_table
+from surefoot._compat.module_tables import buffer_table, parameter_table
 from surefoot._compat.subclasses import local
 from surefoot._patching import own_calls
 from surefoot._replay.cuda_graphs import graphs_refused
@@ -98,11 +98,20 @@ class Sandbox:
                 self._free_to_write.add(storage)
                 self._save(storage)
         if (self._copies or self._substitutes) and not call.op.is_view:
-            call = call.replace(self._on_copy)
-        result = self.checks.checked(call).run()
+            result = self._run_on_copies(call)
+        else:
+            result = self.checks.checked(call).run()
         if not call.op.is_view and call.op.name != "lift_fresh":  # which may wrap an old NumPy array
             self._free_to_write.update(_storages(tensors_in(result)))
         return result
+
+    def _run_on_copies(self, call: Call) -> Any:
+        """An operation that works in place returns its argument, so the caller gets the parameter and not its copy."""
+        result = self.checks.checked(twin := call.replace(self._on_copy)).run()
+        own = dict(zip(map(id, twin.written()), call.written(), strict=True))
+        if own and isinstance(result, tuple):
+            return tuple(own.get(id(each), each) for each in result)
+        return own.get(id(result), result)
 
     def _on_copy(self, tensor: Tensor) -> Tensor:
         if not is_dense(tensor):
@@ -154,14 +163,20 @@ def assignments_undone(model: nn.Module, code: Iterable[object] = ()) -> Iterato
 
 @contextmanager
 def attributes_kept(model: nn.Module, step: RecordedStep) -> Iterator[None]:
-    """Undo what the block does to the modules' attributes and to what their hooks hold, but not to their buffers."""
+    """Undo what the block does to the modules' attributes and to what their hooks hold, but not to their buffers.
+
+    A frozen parameter counts as one.
+    """
     everything = nn.ModuleList([model, *(module for module in step.modules if model not in module.modules())])
-    tables = [buffer_table(module) for module in everything.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    modules = [module for module in everything.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    slots = [(parameter_table(module), key) for module in modules for key in parameter_table(module)]
+    frozen = [(table, key) for table, key in slots if table[key] is not None and not table[key].requires_grad]
     with objects_kept([*everything.modules(), SimpleNamespace(hooks=hooks_on(everything))], step.code):
         try:
             yield
         finally:
-            assigned = [(table, key, buffer) for table in tables for key, buffer in table.items()]
+            assigned = [(table, key, buffer) for table in map(buffer_table, modules) for key, buffer in table.items()]
+            assigned += [(table, key, table.get(key)) for table, key in frozen]
     for table, key, buffer in assigned:
         if getattr(table.get(key), "shape", None) == getattr(buffer, "shape", ()):  # or else it is a rebuilt cache
             table[key] = buffer

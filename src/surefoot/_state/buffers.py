@@ -1,4 +1,7 @@
-"""A copy of a model's buffers, from which a forward pass can be undone."""
+"""A copy of a model's buffers, from which a forward pass can be undone.
+
+The frozen parameters that hold state count as buffers here.
+"""
 
 import math
 from collections import defaultdict
@@ -13,7 +16,8 @@ from torch import Tensor, nn
 
 from surefoot._compat import foreach
 from surefoot._compat.attributes import tensor_versions
-from surefoot._compat.module_tables import buffer_table, child_table, is_persistent
+from surefoot._compat.module_tables import buffer_table, child_table, is_persistent, parameter_table
+from surefoot._state.frozen import FrozenParameters
 from surefoot._tensors.layouts import PLAIN_TYPES, REDUCIBLE, floating_values, local, plain_parts
 from surefoot._tensors.scan import (
     DeferredScalar,
@@ -42,7 +46,8 @@ class _SavedBuffer:
 
     def __init__(self, path: str, module: nn.Module, key: str) -> None:
         self.path, self.module, self.key, self.name = path, module, key, join(path, key)
-        self.table = buffer_table(module)
+        self.is_parameter = key not in buffer_table(module)
+        self.table = parameter_table(module) if self.is_parameter else buffer_table(module)
         #: Copies of its parts.
         self.copies: list[Tensor] = []
         self.was_lazy = False
@@ -60,6 +65,14 @@ class _SavedBuffer:
     def is_untouched_mask(self) -> bool:
         """Return whether the copy is known to be current. In other buffers, kernels and `.data` write unseen."""
         return self.mask_version is not None and self.mask_version == _version(self.live())
+
+    def is_weight(self) -> bool:
+        """Return whether it is a parameter that is gone, or trainable, or unchanged and perhaps in read-only memory."""
+        if not self.is_parameter:
+            return False
+        if (live := self.live()) is None or live.requires_grad:
+            return True
+        return not self.was_reshaped() and all(map(_has_same_bits, plain_parts(live), self.copies))
 
     def parts_to_copy(self, buffer: Tensor | None) -> list[Tensor]:
         """Return a buffer's parts, with `copies` made to fit them."""
@@ -89,7 +102,7 @@ class _SavedBuffer:
             self.restore(buffer)
             return
         repaired = torch.where(live.isfinite(), live.detach(), self.copies[0])
-        if live is buffer:
+        if live is buffer or self.is_parameter:
             overwrite(live, repaired)
         else:  # the model has assigned a tensor that the loop may have too
             self.table[self.key] = repaired
@@ -121,16 +134,16 @@ class SavedBuffers:
         self._attributes: dict[str, dict[str, Any]] = {}
         self._held: dict[_SavedBuffer, Tensor | None] = {}
         self._saves = 0
+        self._frozen, self._was_restored = FrozenParameters(), False
         self._find_buffers()
 
     def _find_buffers(self) -> None:
         modules = dict(self._model.named_modules())
         known = {(saved.path, id(saved.module), saved.key): saved for saved in self._saved}
-        self._saved = [
-            known.get((path, id(module), key)) or _SavedBuffer(path, module, key)
-            for path, module in modules.items()
-            for key, _ in buffer_table(module).items()
-        ]
+        self._frozen.find(modules)
+        slots = [(path, module, key) for path, module in modules.items() for key, _ in buffer_table(module).items()]
+        unique = {(path, id(module), key): module for path, module, key in (*slots, *self._frozen.to_save())}
+        self._saved = [known.get(at) or _SavedBuffer(at[0], module, at[2]) for at, module in unique.items()]
         paths = {path for saved in self._saved for path in _paths_to(saved.path)}
         self._owners = {path: modules[path] for path in paths if not _is_torchs_own(modules[path])}
         parents = (each for each in modules.values() if len(child_table(each)) or isinstance(each, _CONTAINERS))
@@ -158,19 +171,22 @@ class SavedBuffers:
         return sum(map(len, self._buffer_tables)), [*chain.from_iterable(self._children)]
 
     def save(self) -> None:
-        """Copy the buffers as they are now, reusing the last copy's memory. Does not sync."""
-        if self._read_structure() != self._structure:
+        """Copy the buffers as they are now, reusing the last copy's memory. Syncs only in the first steps."""
+        self._saves, self._was_restored = self._saves + 1, False
+        if self._frozen.is_watching and self._saves > 1:
+            self._frozen.before_pass(self._saves)
+            self._find_buffers()
+        elif self._read_structure() != self._structure:
             self._find_buffers()
         if not self._saved:
             return
         self._attributes = dict(zip(self._owners, map(dict, map(vars, self._owners.values())), strict=True))
-        self._saves += 1
         tests_for_masks = self._saves % _MASK_TEST_INTERVAL == _FIRST_MASK_TEST
         changing = self._others if not self._masks else self._saved if tests_for_masks else self._changing()
         live = _live(changing)
         self._held.update(zip(changing, live, strict=True))
         parts, kinds = list(filter(partial(is_not, None), live)), list(map(type, live))
-        form = {Tensor, type(None)}.issuperset(kinds) and (kinds, list(map(_layout, parts)))
+        form = {Tensor, nn.Parameter, type(None)}.issuperset(kinds) and (kinds, list(map(_layout, parts)))
         if changing is not self._others or not form or form != self._form:
             parts = [part for pair in zip(changing, live, strict=True) for part in _SavedBuffer.parts_to_copy(*pair)]
             self._set_masks_apart()
@@ -186,14 +202,19 @@ class SavedBuffers:
 
     def restore(self, *, nonfinite_only: bool = False) -> None:
         """Put back the buffers that `save` saw."""
-        nonfinite = dict(self.newly_nonfinite())
+        nonfinite, self._was_restored = dict(self.newly_nonfinite()), True
         for saved in self._saved:
             if saved.name in nonfinite or not (nonfinite_only or self._stays(saved)):
                 saved.restore(self._held.get(saved))
 
     def _stays(self, saved: _SavedBuffer) -> bool:
-        live = saved.live()
-        return saved.is_untouched_mask() or (live is not None and self._is_rebuilt_cache(saved) and not has_nan(live))
+        if saved.is_untouched_mask() or saved.is_weight():
+            return True
+        return (live := saved.live()) is not None and self._is_rebuilt_cache(saved) and not has_nan(live)
+
+    def parameters(self) -> list[Tensor]:
+        """Return the frozen parameters that hold state."""
+        return [parameter for slot in self._frozen.state() if (parameter := slot.frozen()) is not None]
 
     def _is_rebuilt_cache(self, saved: _SavedBuffer) -> bool:
         """Return whether the model may remember this buffer's change elsewhere, so that undoing it would break it.
@@ -218,8 +239,10 @@ class SavedBuffers:
         """Return a total that is finite if no buffer has become non-finite since `save`. Does not sync.
 
         A buffer that always holds an infinity gets a closer look that stays on the device. Finding out which those
-        are syncs, once.
+        are syncs, once. So does finding the frozen parameters that the first passes write to.
         """
+        if self._frozen.before:
+            self._frozen.after_pass()
         if not self._saved:
             return 0.0
         if None in map(_overflows, self._saved):
@@ -238,9 +261,13 @@ class SavedBuffers:
         return add([total, *map(_infinite_if_newly_nonfinite, pairs.values())]) if pairs else total
 
     def damaged(self) -> list[tuple[str, Tensor]]:
-        """Return the buffers that had gained a NaN before `save`. An infinity may have been set on purpose."""
+        """Return the buffers that had gained a NaN before `save`. An infinity may have been set on purpose.
+
+        After `restore`, also the frozen parameters that have gained one and have no copy.
+        """
         copies = [(saved.name, copy) for saved in self._saved if saved.may_hold_nan is False for copy in saved.copies]
-        return [(name, copy) for name, copy in nonfinite_among(copies) if has_nan(copy)]
+        missed = self._frozen.with_new_nan({saved.name for saved in self._saved}) if self._was_restored else []
+        return [(name, copy) for name, copy in nonfinite_among(copies) if has_nan(copy)] + missed
 
     def accept_the_rest(self) -> list[str]:
         """Take as harmless what `repair` has left, and any NaN from before `save`. Return those buffers' names."""
@@ -346,6 +373,12 @@ def _infinite_if_newly_nonfinite(pairs: list[Tensor]) -> DeferredScalar:
 def _largest_finite(tensors: list[Tensor]) -> float:
     parts = (values if values.dtype in REDUCIBLE else values.float() for t in tensors for values in floating_values(t))
     return max((float(part.nan_to_num(0, 0, 0).abs().max()) for part in parts), default=0.0)
+
+
+def _has_same_bits(tensor: Tensor, copy: Tensor) -> bool:
+    if _layout(tensor) != _layout(copy):
+        return False
+    return torch.equal(*(each.detach().contiguous().view(-1).view(torch.uint8) for each in (tensor, copy)))
 
 
 def _is_simple(tensor: Any) -> bool:

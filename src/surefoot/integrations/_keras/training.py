@@ -252,9 +252,7 @@ class GuardedModel(BatchwiseRun):
                     stack.callback(wrap(optimizer, "scale_loss", lambda _, loss: loss))
             for parameter in self._controller.components.parameters():  # which the step clears
                 stack.callback(setattr, parameter, "grad", parameter.grad)
-            if not is_redoing:
-                stack.enter_context(self._view.state_copied())
-            elif self._metrics_before:
+            if is_redoing and self._metrics_before:
                 stack.callback(MetricValues(self._model).restore)
                 self._metrics_before.restore()
             self._view(batch, self._model.train_step)

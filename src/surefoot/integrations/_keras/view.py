@@ -1,7 +1,6 @@
 """A Keras model as the guard expects a module to be. To torch it has no children, and no buffers."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
 from typing import Any
 
 from keras.layers import TorchModuleWrapper
@@ -20,7 +19,6 @@ class ModelView(nn.Module):
         #: The state of each seed generator.
         self.seeds: list[Tensor] = []
         self._has_global_seed = False
-        self._state: dict[str, Any] = {}
         self._names: set[str] = set()
         for layer in reversed(compat.layers_of(model)):  # a module that two hold is named for the first
             name = _unique(layer.name, child_table(self))
@@ -43,18 +41,9 @@ class ModelView(nn.Module):
             if id(variable) not in state or variable.trainable:
                 parameter_table(self)[key] = variable.value
             elif variable.value.is_floating_point() or not variable.ndim:  # not a quantized weight
-                buffer_table(self)[key], self._state[key] = variable.value.detach(), variable
+                buffer_table(self)[key] = variable.value.detach()
         for variable in compat.seed_states(layer):
             self._add_seed(f"{name}/seed", variable)
-
-    @contextmanager
-    def state_copied(self) -> Iterator[None]:
-        """For a replay, which puts the buffers back by itself, and cannot trace a value into a parameter."""
-        with ExitStack() as stack:
-            for key, variable in self._state.items():
-                buffer_table(self)[key] = copy = buffer_table(self)[key].clone()
-                stack.enter_context(compat.value_replaced(variable, copy))
-            yield
 
     def find_global_seed(self) -> None:
         if not self._has_global_seed and (variable := compat.global_seed_state()) is not None:
