@@ -143,3 +143,22 @@ def test_a_logged_statistic_costs_no_sample_in_a_run_that_drops_some():
 
     model, twin = twins(WRITES["copied"])
     assert run(model, True) == (run(twin, False)[0], (0, 2))
+
+
+def test_the_line_that_spoils_a_buffer_is_named_where_a_replay_can_leave_no_trace():
+    class Codebook(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 1)
+            self.register_buffer("codes", torch.zeros(4))
+
+        def forward(self, x):
+            self.codes.copy_(x.sum(0) / x.abs().sum(0))
+            return super().forward(x)
+
+    model, x = Codebook(), torch.ones(8, 4).index_fill(1, torch.tensor(2), 0)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Guard(model, optimizer, on_fault="skip") as guard:
+        model(x).mean().backward()
+        optimizer.step()
+    (warning,) = guard.incidents
+    assert (warning.action, warning.diagnosis.op, model.codes.tolist()) == ("warn", "div", [1, 1, 0, 1])

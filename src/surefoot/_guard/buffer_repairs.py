@@ -4,11 +4,15 @@ import math
 
 from surefoot._guard.actions import ActionRunner
 from surefoot._options import Options
+from surefoot._records import Diagnosis, Hint
 from surefoot._state.buffers import SavedBuffers
 from surefoot._step import Finding, MicroBatch, StepState, StepStats
 
 _PUT_BACK = "was given a value that is not finite, and has its earlier value back"
 _LEFT = "holds a value that is not finite"
+_HOW_TO_FIND = Hint(
+    "The line that wrote it is not known.", fix='run once with on_fault="stop", which traces it, and correct that line.'
+)
 
 
 class BufferRepairs:
@@ -35,10 +39,18 @@ class BufferRepairs:
             return {}
         return dict.fromkeys(put_back, _PUT_BACK) | dict.fromkeys(self._buffers.accept_the_rest(), _LEFT)
 
-    def warn(self, outcomes: dict[str, str]) -> None:
+    def warn(self, step: StepState, outcomes: dict[str, str]) -> None:
         """Call it if the step is no fault."""
         for name, outcome in outcomes.items():
             if (key := name.rpartition(".")[2]) not in self._told:
                 self._told.add(key)
                 harm = f"the buffer {name} {outcome}. That alone does not skip a step. This is said only once"
-                self._actions.warn_alone([Finding(kind="warning", harm=harm)])
+                diagnosis = self._trace(step, name) if outcome == _PUT_BACK else None
+                diagnosis = diagnosis or Diagnosis(tensor=name, hint=_HOW_TO_FIND)
+                self._actions.warn_alone([Finding(kind="warning", harm=harm, diagnosis=diagnosis)])
+
+    def _trace(self, step: StepState, name: str) -> Diagnosis | None:
+        """The update lands, so this replays only what can leave no trace."""
+        replays = step.micro_batches[-1].replays()[:1] if step.micro_batches else []
+        found = self._actions.diagnoser.explain_error(replays, update_lands=True)[1]
+        return found if found and found.tensor == name else None

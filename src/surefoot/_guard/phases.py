@@ -307,7 +307,7 @@ class Phases:
                 return self._check(optimizer, history, overflow=overflow)
             if (stats.suspicious or stats.has_bad_value) and not is_fault:
                 step.stats = stats = stats._replace(metrics=_finite_part(stats))
-                self._buffers.warn(repaired)
+                self._buffers.warn(step, repaired)
         if drops and optimizer and (dropped := drops.settle(step, slots, is_applied=not (is_fault or stats.overflow))):
             if dropped.dropped:
                 self._dropped = dropped if is_followed else None
