@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from surefoot._diagnosis.batch_dim import NO_SAMPLES, Layout
 from surefoot._recording import Recording
 from surefoot._records import Diagnosis, RootCause, StepMetrics
-from surefoot._records.text import first_line
+from surefoot._records.text import counted, first_line
 from surefoot._replay import RecordedStep
 from surefoot._state.batch import KeptBatch
 from surefoot._tensors.losses import LossFunction
@@ -88,7 +88,7 @@ class LeftOut(NamedTuple):
     out_of: int
 
     def __str__(self) -> str:
-        parts = [f"{self.samples:,} sample{'s' * (self.samples > 1)}"] * bool(self.samples)
+        parts = [counted(self.samples, "sample")] * bool(self.samples)
         parts += [f"{self.micro_batches} of its {self.out_of} micro-batches"] * bool(self.micro_batches)
         return " and ".join(parts)
 

@@ -6,7 +6,6 @@ actor and its critics: one's bad values reach the other, and a rollback must tak
 """
 
 import gc
-import sys
 import threading
 import time
 import weakref
@@ -21,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from surefoot._auto.divergence import divergence_default
 from surefoot._auto.ensembles import Ensemble
 from surefoot._auto.models import by_name, class_name, find_models, parameter_ids, trains
 from surefoot._auto.per_parameter import MAX_TOGETHER, LateOptimizers, in_backward, members_with
@@ -33,6 +33,7 @@ from surefoot._compat.cuda import is_capturing
 from surefoot._compat.heap import instances_of
 from surefoot._compat.subclasses import is_fake
 from surefoot._distributed.parallel import DataParallel, unsupported_set_up
+from surefoot._distributed.ranks import has_several_ranks
 from surefoot._guard import Guard, StepController, attach
 from surefoot._guard.cuda_graphs import CAPTURED
 from surefoot._guard.global_hooks import listener_of
@@ -40,13 +41,11 @@ from surefoot._guard.guard import guard_of, observers
 from surefoot._guard.hooks import Hooks
 from surefoot._patching import PatchGroup, own_calls
 from surefoot._recording import recorder
-from surefoot._state.components import has_several_ranks
 from surefoot._state.optimizer import inner_optimizers, parameters_of, updated_parameters
 from surefoot._state.optimizer_set import OptimizerSet
 
 T = TypeVar("T")
 
-_RL_PACKAGES = ("gym", "gymnasium", "dm_env", "pettingzoo", "torchrl")
 # The share of the program's time that may go into freeing the models of earlier runs.
 _COLLECTION_SHARE = 0.02
 
@@ -117,7 +116,7 @@ class Discovery:
         with suppress(Exception):
             for controller in reversed(self._controllers().values()):
                 if not controller.closed:
-                    controller.errors.raised(error, None, ends_run=True)
+                    controller.errors.ends_run(error)
 
     def count_last_steps(self) -> None:
         """End the steps that only a next forward pass would have ended, where that needs no other rank."""
@@ -291,10 +290,8 @@ class Discovery:
             raise ValueError(f"one model has over {MAX_TOGETHER} optimizers. Use the parameter groups of one.")
         if not optimizers:
             return
-        # In a GAN or in reinforcement learning, a loss that rises is no sign of trouble.
-        loss_may_rise = (len(optimizers) > 1 or stepped is not optimizers) and len(models) > 1
-        loss_may_rise |= self._has_acted or any(name in sys.modules for name in _RL_PACKAGES)
-        options = {"on_divergence": "ignore" if loss_may_rise else "warn"} | self._options
+        may_be_gan = (len(optimizers) > 1 or stepped is not optimizers) and len(models) > 1
+        options = divergence_default(loss_may_rise=may_be_gan or self._has_acted) | self._options
         model = by_name(models) if len(models) > 1 else next(iter(models), None)
         guard, controller = attach(model, optimizers, **options)
         leave_script_running(controller)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surefoot._distributed.ranks import has_several_ranks
 from surefoot._guard.global_hooks import listener_of
 from surefoot._guard.guard import observers
 from surefoot._guard.hooks import Hooks
 from surefoot._patching import own_calls, wrap
 from surefoot._recording import Recording, is_handled, recorder
 from surefoot._state.buffers import SavedBuffers
-from surefoot._state.components import has_several_ranks
 from surefoot._stats.finite import as_scalar
 from surefoot._step import MicroBatch
 

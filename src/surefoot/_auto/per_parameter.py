@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from surefoot._auto.models import find_models
 from surefoot._compat.compiler import eagerly
 from surefoot._compat.gradient_hooks import acts_on_its_gradient
+from surefoot._distributed.ranks import has_several_ranks
 from surefoot._patching import wrap
-from surefoot._state.components import has_several_ranks
 from surefoot._state.optimizer import parameters_of
 
 #: More optimizers than these belong to separate runs, such as the clients in federated learning, or to one set.

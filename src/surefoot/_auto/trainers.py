@@ -1,9 +1,8 @@
 """What the adapters for Keras and fastai take from the session."""
 
-import sys
 import weakref
 
-from surefoot._auto.discovery import _RL_PACKAGES
+from surefoot._auto.divergence import divergence_default
 from surefoot._auto.session import Session
 from surefoot._auto.sweeps import leave_script_running
 from surefoot.integrations._attachment import Attachment
@@ -11,8 +10,7 @@ from surefoot.integrations._faces import BatchwiseRun
 
 
 def attachment_for(session: Session, *, loss_may_rise: bool) -> Attachment:
-    loss_may_rise |= any(name in sys.modules for name in _RL_PACKAGES)
-    return Attachment({"extra_state": (), "on_divergence": "ignore" if loss_may_rise else "warn"} | session.options)
+    return Attachment({"extra_state": (), **divergence_default(loss_may_rise=loss_may_rise), **session.options})
 
 
 def keep_in_session(session: Session, run: BatchwiseRun) -> None:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from surefoot._checks.check import warning
 from surefoot._checks.experiments import Experiments
 from surefoot._checks.history import Batch, History
+from surefoot._checks.model_parts import by_module
 from surefoot._checks.weights import Perturbed
 from surefoot._checks.wording import listed, sentences
 from surefoot._records import RootCause
@@ -50,7 +51,7 @@ def confirm_missing_gradients(
     if (changed := loss_with_noise_in(indices)) is None:  # a dead ReLU may stay dead on other weights
         return _all_missing(history, suspects, window)
     # An unused head may be among the suspects, and must not be named.
-    parts = _by_module(indices, history.layers.names)
+    parts = [indices[part] for part in by_module([history.layers.names[i] for i in indices], _MOST_PERTURBATIONS)]
     needed = [part for part in parts if len(parts) > 1 and loss_with_noise_in(part) is not None]
     named = np.concatenate(needed) if needed else indices
     names, in_graph = history.names(named), last.has_grad[named].any()
@@ -101,12 +102,3 @@ def _with_dead_output(history: History, harm: str, cause: RootCause) -> Finding:
 def _dead_since(history: History, indices: NDArray[np.intp]) -> str | None:
     alive = [sample.step for sample in history.layers.samples if sample.grad_norm[indices].any()]
     return f"They still had a gradient at step {history.shown(alive[-1])}." if alive else None
-
-
-def _by_module(indices: NDArray[np.intp], names: list[str]) -> list[NDArray[np.intp]]:
-    """Split parameters at the first level of their names at which they differ, into a few parts."""
-    paths = [names[index].split(".") for index in indices]
-    depth = next((d for d in range(max(map(len, paths))) if len({tuple(path[: d + 1]) for path in paths}) > 1), 0)
-    keys = [".".join(path[: depth + 1]) for path in paths]
-    runs = np.array_split(list(dict.fromkeys(keys)), min(len(set(keys)), _MOST_PERTURBATIONS))
-    return [indices[np.isin(keys, run)] for run in runs]

@@ -58,9 +58,9 @@ class Checks:
     def run(self, when: When, step: StepState, history: History) -> list[Finding]:
         """Return what the first check of one time finds."""
         for check in _DUE[when]:
-            if (found := check.run(step, history)) is not None and (
-                findings := self._settled(check, found, step, history)
-            ):
+            is_due = check.needs is None or check.needs(self._components)
+            found = check.run(step, history) if is_due else None
+            if found is not None and (findings := self._settled(check, found, step, history)):
                 return findings
         return []
 

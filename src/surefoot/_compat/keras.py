@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -43,15 +43,12 @@ def variables_of(optimizer: Any) -> list[Any]:
     return optimizer._trainable_variables
 
 
-def learning_rate_fixed(optimizer: Any, rate: Any) -> AbstractContextManager[None]:
-    """The public setter would overwrite the rate's variable, and refuses where there is a schedule."""
-    return _replaced(vars(optimizer), "_learning_rate", lambda: rate)
-
-
 @contextmanager
-def _replaced(table: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    earlier, table[name] = table[name], value
+def learning_rate_fixed(optimizer: Any, rate: Any) -> Iterator[None]:
+    """The public setter would overwrite the rate's variable, and refuses where there is a schedule."""
+    table = vars(optimizer)
+    earlier, table["_learning_rate"] = table["_learning_rate"], lambda: rate
     try:
         yield
     finally:
-        table[name] = earlier
+        table["_learning_rate"] = earlier

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from surefoot._data.collation import full_name, is_arrow
 from surefoot._data.columns import stored_row
+from surefoot._distributed.ranks import has_several_ranks
+from surefoot._records.text import counted
 
 _SHARD = "accelerate.data_loader.IterableDatasetShard"
 _MAX_DEPTH, _ITEMS_READ, _MAX_ATTRIBUTES = 3, 4, 32
@@ -82,9 +84,8 @@ def _global_name(dataset: Any) -> str | None:
 
 def _size(dataset: Any) -> str | None:
     if isinstance(dataset, IterableDataset):  # each rank counts its own items
-        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        return f"a stream on rank {dist.get_rank()}" if has_ranks else "a stream"
-    return f"{len(dataset):,} row{'s' * (len(dataset) != 1)}" if hasattr(dataset, "__len__") else None
+        return f"a stream on rank {dist.get_rank()}" if has_several_ranks() else "a stream"
+    return counted(len(dataset), "row") if hasattr(dataset, "__len__") else None
 
 
 def _reference(dataset: Any) -> Callable[[], Any]:

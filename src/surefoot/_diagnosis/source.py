@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from surefoot._replay.quiet import warnings_ignored
+
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 UNKNOWN: Any = object()
 # These tell nothing of a tensor's values.
@@ -109,8 +111,9 @@ def source_of(filename: str) -> str:
 @lru_cache(maxsize=8)
 def parsed(source: str) -> ast.Module:
     try:
-        return ast.parse(source)
-    except SyntaxError:  # the file has been edited
+        with warnings_ignored():  # Python has given them already
+            return ast.parse(source)
+    except (SyntaxError, ValueError):  # the file has been edited
         return ast.Module([], [])
 
 

@@ -93,3 +93,7 @@ def collective_device(backends: str, device: torch.device) -> torch.device:
     if device.type in kinds:
         return device
     return torch.device("cpu" if "cpu" in kinds else kinds[0])  # the parameters are offloaded
+
+
+def has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from surefoot._compat.graph import TRACING
 from surefoot._data import Fails, RowTracker, merge_rows
-from surefoot._diagnosis import StateReset, diagnose_step, find_samples, nan_in_inputs, not_repeatable
+from surefoot._diagnosis import CORRECT_THE_DATA, StateReset, diagnose_step, find_samples, nan_in_inputs, not_repeatable
 from surefoot._failures import failures, ignoring_failures
 from surefoot._options import Options
 from surefoot._records import Diagnosis, Hint
@@ -28,7 +28,7 @@ from surefoot._tensors.trees import batch_tensors
 _OUTLIERS = Hint(
     "A replay gave the same large gradient.", fix="look for an outlier or a placeholder in the inputs and labels."
 )
-_IN_THE_DATA = Hint("The loader handed out the NaN.", fix="fix or remove these rows in the dataset.")
+_IN_THE_DATA = Hint("The loader handed out the NaN.", fix=CORRECT_THE_DATA)
 _UNRECORDED = "the step may have run in a context that is not recorded, such as fp8 autocast"
 
 

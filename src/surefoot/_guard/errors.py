@@ -55,15 +55,18 @@ class Errors:
         self._withhold(error)
         return True
 
-    def raised(self, error: BaseException, recording: Recording | None, *, ends_run: bool = False) -> None:
-        """Explain an error or an exit that is on its way to the user, if a bad value has caused it.
+    def raised(self, error: BaseException, recording: Recording | None) -> None:
+        """Explain an error of a call or a backward pass, if a bad value has caused it. The loop may yet catch it."""
+        if not own_calls.depth:
+            self._explain(error, recording, ends_run=False)
 
-        Unless it `ends_run`, it comes from the call or the backward pass of `recording`, and the loop may yet catch it.
-        """
-        if own_calls.depth:
-            return
-        if ends_run:
+    def ends_run(self, error: BaseException) -> None:
+        """Do the same for an error or an exit that has left the loop, and note it in the run's record."""
+        if not own_calls.depth:
             self._phases.state.log.note_error(error)
+            self._explain(error, None, ends_run=True)
+
+    def _explain(self, error: BaseException, recording: Recording | None, *, ends_run: bool) -> None:
         with recorder.paused():
             if not isinstance(error, Exception):
                 self._phases.interrupted()

@@ -208,7 +208,7 @@ class Guard:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and not self._controller.closed:
-            self._controller.errors.raised(error, None, ends_run=True)
+            self._controller.errors.ends_run(error)
         self.close()
         if error is None:  # a stop cannot be raised from a loop that was left by `break`
             self._controller.state.raise_if_stopped()

@@ -77,7 +77,7 @@ def guarded_step(
         if update(optimizers, scaler, closures, for_schedulers=bool(components.given_schedulers)):
             step_schedulers(components.given_schedulers)
     except BaseException as error:
-        controller.errors.raised(error, None, ends_run=True)
+        controller.errors.ends_run(error)
         controller.batches.loop_left()
         raise
     controller.batches.ended()

@@ -74,7 +74,7 @@ def _with_cells(function: Any, replace: Callable[[Any], Any], found: list[Any]) 
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    slots = trees.slot_names(type(node))
     return {name: getattr(node, name) for name in slots if hasattr(node, name)} | getattr(node, "__dict__", {})
 
 

@@ -2,11 +2,10 @@
 
 import ast
 import enum
-import linecache
 from functools import lru_cache
 from types import CodeType
 
-from surefoot._diagnosis.source import parsed
+from surefoot._diagnosis.source import parsed, source_of
 
 
 class Divisor(enum.Enum):
@@ -20,7 +19,7 @@ class Divisor(enum.Enum):
 @lru_cache(maxsize=256)
 def divisors_on(code: CodeType, line: int) -> list[Divisor]:
     """Return what each `/` that spans a line divides by, in the order in which they run."""
-    nodes = list(ast.walk(parsed("".join(linecache.getlines(code.co_filename)))))
+    nodes = list(ast.walk(parsed(source_of(code.co_filename))))
     assigned: dict[str, ast.expr] = {}
     for node in sorted((each for each in nodes if isinstance(each, ast.Assign)), key=lambda each: each.lineno):
         if code.co_firstlineno <= node.lineno < line:

@@ -1,8 +1,6 @@
 """Finds in the source how a recorded call's argument was written. A frame's locals are never read."""
 
 import ast
-import linecache
-import warnings
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
@@ -10,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from surefoot._diagnosis.source import parsed, source_of
 from surefoot._recording.calls import Call, Value, name_of
 from surefoot._recording.frames import is_users
 from surefoot._tensors.trees import children
@@ -31,7 +30,7 @@ def written_as(value: Value, call: Call) -> str | None:
     is_direct = len(call.stack) == 1 or call.stack[-2][0].co_name in (name, "wrapped")
     if not (is_direct and is_users(code.co_filename)):
         return None
-    source = "".join(linecache.getlines(code.co_filename))
+    source = source_of(code.co_filename)
     nodes = [node for node in _operations(source) if node.lineno <= lineno <= (node.end_lineno or 0)]
     if hasattr(code, "co_positions"):
         _, last_line, start, end = next(islice(code.co_positions(), call.stack.offset // 2, None))
@@ -47,13 +46,8 @@ def written_as(value: Value, call: Call) -> str | None:
 
 @lru_cache(maxsize=4)
 def _operations(source: str) -> list[ast.expr | ast.stmt]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has given them already
-            tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript))]
+    kinds = ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript
+    return [node for node in ast.walk(parsed(source)) if isinstance(node, kinds)]
 
 
 def _name(node: ast.AST) -> str | None:

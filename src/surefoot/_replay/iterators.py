@@ -33,6 +33,7 @@ from surefoot._replay.objects import CLOSED, NAMESPACES, PLAIN, own_attribute
 from surefoot._replay.recorded_step import RecordedStep
 from surefoot._replay.side_effects import LIBRARIES
 from surefoot._state.modules import parameters_in
+from surefoot._tensors.trees import slot_names
 
 #: Ends a replay, given a clause that says why.
 Refusal = Callable[[str], NoReturn]
@@ -243,8 +244,7 @@ def _tables(value: Any) -> Iterator[_Table]:
             yield _Table(value, list(vars(value).items()), getattr, setattr)
             yield _read_only(value.__bases__)
     elif _is_open(kind):
-        slots = [name for each in kind.__mro__ for name in vars(each).get("__slots__", ()) if name[:2] != "__"]
-        yield _attributes(value, slots)
+        yield _attributes(value, slot_names(kind))
         yield _read_only([own_attribute(value, "__dict__", None), kind])
     elif kind is not ModuleType and package_of(kind) != "surefoot":  # a trainer leads to the user's data module
         table = own_attribute(value, "__dict__", {})

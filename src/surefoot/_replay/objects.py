@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from surefoot._compat.hooks import names_in, other_threads_may_draw, package_of
+from surefoot._tensors.trees import slot_names
 
 #: Their objects own files, threads or communicators, or know the whole program.
 CLOSED = {"surefoot", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed"}
@@ -132,7 +133,7 @@ def _is_open(value: Any) -> bool:
 
 
 def _slots(value: Any) -> dict[str, Any]:
-    names = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    names = slot_names(type(value))
     slots = {name: own_attribute(value, name, _UNSET) for name in names} if names and _is_open(value) else {}
     return {name: item for name, item in slots.items() if item is not _UNSET}
 

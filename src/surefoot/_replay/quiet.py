@@ -1,4 +1,4 @@
-"""Keeps from the user the warnings of a replay on other inputs, which are about a pass that the run never made."""
+"""Keeps from the user the warnings that only the guard's own work gives, such as a replay on other inputs."""
 
 import threading
 import warnings

@@ -6,7 +6,6 @@ from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -17,7 +16,7 @@ from surefoot._compat.dispatch import is_dense
 from surefoot._compat.gradient_hooks import acts_on_its_gradient
 from surefoot._compat.heap import instances_of
 from surefoot._distributed.parallel import SUPPORTED, DataParallel, ParallelModel, unsupported_set_up
-from surefoot._distributed.ranks import Ranks
+from surefoot._distributed.ranks import Ranks, has_several_ranks
 from surefoot._state.buffers import SavedBuffers
 from surefoot._state.masks import WeightMasks
 from surefoot._state.modules import Models, as_module, parameters_in, without_fsdp
@@ -245,10 +244,6 @@ class TrainingComponents(ParallelModel):
                 "the ranks hold different models, as pipeline stages do, and pipeline parallelism is not "
                 "supported. For runs that are independent of each other, give each its own process_group."
             )
-
-
-def has_several_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def step_in_backward(optimizers: list[Optimizer]) -> bool:

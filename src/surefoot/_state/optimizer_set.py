@@ -1,12 +1,13 @@
 """Shows the optimizers of a model's single parameters to the guard as one optimizer."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any
 from weakref import ref
 
 from torch import Tensor
 from torch.optim import Optimizer
+
+from surefoot._state.class_names import named
 
 
 class OptimizerSet(Optimizer):
@@ -27,7 +28,8 @@ class OptimizerSet(Optimizer):
     @staticmethod
     def of(members: Sequence[Optimizer], expected: Sequence[Tensor] = ()) -> "OptimizerSet":
         """Return a set whose class has the members' name, which is the one that messages give."""
-        return _named(" and ".join(sorted({type(member).__name__ for member in members})))(members, expected)
+        name = " and ".join(sorted({type(member).__name__ for member in members}))
+        return named(OptimizerSet, name)(members, expected)
 
     @property
     def members(self) -> list[Optimizer]:
@@ -56,8 +58,3 @@ class OptimizerSet(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for member in self.members:
             member.zero_grad(set_to_none)
-
-
-@cache
-def _named(name: str) -> type[OptimizerSet]:
-    return type(name, (OptimizerSet,), {})

@@ -43,6 +43,7 @@ class PreClipMonitor:
         self._latest: BackwardPass | None = None
         #: Where the latest pass's norm is to go, until it has been read.
         self.waiting: tuple[StepState, MicroBatch] | None = None
+        #: If the loop changes to clipping by value, an infinity in its next step goes unseen, and is clipped.
         self._clips_by_norm = False
         #: Whether the loop has so far gone from clipping straight to the update, so that it is worth watching for that.
         self._is_left_alone = True

@@ -164,13 +164,16 @@ def _is_vocabulary(node: Any) -> bool:
     return is_long and set(map(type, islice(node.values(), _ITEMS_CHECKED))) <= _SCALARS
 
 
+def slot_names(kind: type) -> list[str]:
+    return [name for each in kind.__mro__ for name in vars(each).get("__slots__", ()) if name[:2] != "__"]
+
+
 def _attributes(node: Any) -> list[tuple[str, Any]]:
     # A copy of an object with a finalizer would close or delete what the original still uses.
     if isinstance(node, (*_LEAVES, *_NOT_DATA, *_RNGS, Enum, np.ndarray)) or hasattr(type(node), "__del__"):
         return []
-    slots = [name for kind in type(node).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
     return [
-        *((name, getattr(node, name)) for name in slots if hasattr(node, name)),
+        *((name, getattr(node, name)) for name in slot_names(type(node)) if hasattr(node, name)),
         *getattr(node, "__dict__", {}).items(),
     ]
 

@@ -41,7 +41,7 @@ class Guarding:
             try:
                 yield
             except BaseException as error:
-                self._controller.errors.raised(error, None, ends_run=True)
+                self._controller.errors.ends_run(error)
                 raise
             finally:
                 state.guard = self._controller = None

@@ -1,8 +1,5 @@
 """For a framework whose optimizers are not torch's: the face that the guard sees, and a run of such optimizers."""
 
-from functools import cache
-from typing import TypeVar
-
 from torch.optim import Optimizer
 
 from surefoot._guard import StepController
@@ -10,14 +7,6 @@ from surefoot._patching import own_calls
 from surefoot._step import MicroBatch
 from surefoot._tensors.scan import all_tensors_finite
 from surefoot.integrations._run import GuardedRun
-
-T = TypeVar("T")
-
-
-@cache
-def named(base: type[T], name: str) -> type[T]:
-    """Return a subclass with the name of the user's class, since messages go by that."""
-    return type(name, (base,), {"__module__": base.__module__})
 
 
 class OptimizerFace(Optimizer):

@@ -67,7 +67,7 @@ class GuardedRun:
         self._end(self._controller.batches.data_ended)
 
     def fail(self, error: BaseException) -> None:
-        self._controller.errors.raised(error, None, ends_run=True)
+        self._controller.errors.ends_run(error)
         if isinstance(error, TrainingDiverged) and self._attachment.checkpoints.last_good:
             error.args = (f"{error}\n  {self._attachment.checkpoints.advice()}",)
 

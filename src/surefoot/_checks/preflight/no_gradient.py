@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from surefoot._checks.check import could_not_run, did_not_apply, note, passed, warning
+from surefoot._checks.model_parts import by_module
 from surefoot._checks.preflight.forward import Edit, Forward
 from surefoot._checks.preflight.noise import Redrawn
 from surefoot._checks.preflight.run import norms_of
@@ -72,7 +73,9 @@ def without_gradient(subject: Subject) -> Finding | Verdict:
     if not suspects or not (is_all or (changed := loss_with_noise_in(suspects)) is not None):
         return passed(f"The loss does not need a gradient for {listed(names)}. All other parameters have had one.")
     if not is_all:  # an unused head may be among them, and must not be named
-        used = [name for part in _by_module(suspects) if loss_with_noise_in(part) is not None for name in part]
+        modules = [name.rpartition(".")[0] for name in suspects]
+        parts = [[suspects[index] for index in part] for part in by_module(modules, _MOST_PARTS)]
+        used = [name for part in parts if loss_with_noise_in(part) is not None for name in part]
         suspects = used or suspects
     subject.forward(frozen := _Frozen())
     if not is_all and not (
@@ -149,14 +152,3 @@ def _is_copy(subject: Subject, name: str) -> bool:
     """A network that started as a copy of a trained one is a target or a teacher."""
     firsts, own = subject.run.first_norms, id(subject.parameters[name])
     return firsts.get(own) in [firsts[key] for key in subject.run.last_gradients if key != own]
-
-
-def _by_module(names: list[str]) -> list[list[str]]:
-    """Split parameters at the first level of their names at which they differ, into a few parts."""
-    paths = [name.split(".")[:-1] for name in names]
-    depth = next((d for d in range(1, max(map(len, paths)) + 1) if len({tuple(path[:d]) for path in paths}) > 1), 0)
-    keys = list(dict.fromkeys(tuple(path[:depth]) for path in paths))
-    parts: list[list[str]] = [[] for _ in keys[:_MOST_PARTS]]
-    for name, path in zip(names, paths, strict=True):
-        parts[keys.index(tuple(path[:depth])) * len(parts) // len(keys)].append(name)
-    return parts

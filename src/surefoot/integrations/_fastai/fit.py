@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import torch.distributed as dist
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
 from fastai.callback.training import GradientAccumulation
 from fastai.optimizer import Lookahead, OptimWrapper
@@ -16,19 +15,21 @@ from fastai.torch_core import find_bs
 from torch import Tensor
 from torch.optim import Optimizer
 
+from surefoot._distributed.ranks import has_several_ranks
 from surefoot._recording import recorder
+from surefoot._state.class_names import named
 from surefoot._state.optimizer import parameters_of
 from surefoot._step import MicroBatch
 from surefoot._tensors.scan import is_finite
 from surefoot.integrations._attachment import Attachment
-from surefoot.integrations._faces import BatchwiseRun, named
+from surefoot.integrations._faces import BatchwiseRun
 from surefoot.integrations._fastai.optimizer import FastaiOptimizer, SlowWeights
 from surefoot.integrations._fastai.recorder import batch_left_out
 from surefoot.integrations._fastai.rows import LearnerRows
 
 
 def refuse_unsupported(learner: Any) -> None:
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if has_several_ranks():
         raise ValueError("surefoot guards fastai in one process only.")
     if _callbacks(learner, NonNativeMixedPrecision):
         raise ValueError("it uses to_non_native_fp16. Use to_fp16 or to_bf16.")

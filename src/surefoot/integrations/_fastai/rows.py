@@ -12,7 +12,7 @@ from surefoot._compat.dataloader import LOADER_PATCHES
 from surefoot._compat.fastai import LoaderIterator, is_fastais, rows_in_batch
 from surefoot._data import RowTracker
 from surefoot._patching import wrap
-from surefoot.integrations._faces import named
+from surefoot._state.class_names import named
 
 _OF_AN_EPOCH = ("it", "fake_l")
 #: Set once a transform has skipped an item, which moves all later rows. Forked workers share it.

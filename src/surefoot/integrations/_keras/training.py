@@ -17,9 +17,10 @@ from surefoot._compat.compiler import around_eagerly
 from surefoot._guard.global_hooks import note_scaled_loss
 from surefoot._patching import PatchGroup, own_calls, wrap
 from surefoot._recording import recorder
+from surefoot._state.class_names import named
 from surefoot._state.optimizer import parameters_of
 from surefoot.integrations._attachment import Attachment
-from surefoot.integrations._faces import BatchwiseRun, named
+from surefoot.integrations._faces import BatchwiseRun
 from surefoot.integrations._keras.metrics import MetricValues, mended
 from surefoot.integrations._keras.optimizer import KerasOptimizer, without_loss_scale
 from surefoot.integrations._keras.view import ModelView
