@@ -101,7 +101,7 @@ main()
     answer = preflight(MODEL + source)
     assert answer.exit_code == 1
     assert re.search(r"samples are independent +failed", answer.stdout)
-    assert re.search(r"script runs +could not run +After 2 updates .* IndexError", answer.stdout)
+    assert re.search(r"script runs +could not run +After 2 steps .* IndexError", answer.stdout)
     assert "self.rnn(x)" in answer.stdout
     leakage, data = surefoot.load_incidents("incidents")
     assert [(each.kind, each.root_cause.kind) for each in (data, leakage)] == [

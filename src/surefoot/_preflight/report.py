@@ -23,6 +23,7 @@ class Report:
     verdicts: Verdicts = field(default_factory=Verdicts)
     #: Each incident with its row.
     incidents: list[tuple[str, Incident]] = field(default_factory=list)
+    #: Skipped ones too.
     updates: int = 0
     passes: int = 0
     seconds: float = 0.0

@@ -120,7 +120,7 @@ def _rank(incident: Incident) -> tuple[int, bool]:
 
 
 def _judge_script(report: Report, exit_status: int) -> Verdict:
-    ran = f"{counted(report.updates, 'update')} in {report.seconds:.1f} seconds"
+    ran = f"{counted(report.updates, 'step')} in {report.seconds:.1f} seconds"
     if report.error or exit_status:
         ending = f"was killed by signal {-exit_status}" if exit_status < 0 else f"exited with {exit_status}"
         return Verdict(Status.COULD_NOT_RUN, f"After {ran}, it {f'raised {report.error}' if report.error else ending}")

@@ -26,7 +26,9 @@ def print_contents(console: Console, contents: Contents) -> None:
         console.print()
     _print_table(console, runs.earlier(contents.runs), "Earlier runs")
     if len(incidents) != 1:
-        console.print(_text(f"{tables.tally(incidents).capitalize()}."))
+        # A run's own counts stand above, and are higher where repeats were not saved.
+        saved = " saved" * bool(incidents and contents.runs)
+        console.print(_text(f"{tables.tally(incidents).capitalize()}{saved}."))
     if not (incidents or contents.runs):
         console.print(runs.NONE, highlight=False, soft_wrap=True)
     if len(groups) > 1:
