@@ -4,6 +4,8 @@ import collections
 import io
 import logging
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest import mock
 
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import surefoot
+from surefoot._incidents import read_runs
 from tests.auto import drawn_programs as parts
 from tests.guard.rigs import seed_everything, state_of
 
@@ -82,8 +85,12 @@ def messages():
 def compare(program):
     """Hold a program to the promises, and return which of them applied."""
     expected = unguarded_result_of(program)
-    with messages() as records, surefoot.auto(directory=None) as session:
-        guarded = result_of(program)
+    with TemporaryDirectory() as folder:
+        with messages() as records, surefoot.auto(directory=folder, on_incident=str) as session:
+            guarded = result_of(program)
+        runs, errors = read_runs(Path(folder))
+    assert len(runs) >= len(program)
+    assert not errors
     assert "guarded Net" in str(session)
     assert not [record.exc_info for record in records if record.exc_info]
     if not expected.is_finite:
