@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 _step.RAISES_ON_ILLEGAL_TRANSITION = True
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # so that a child process rounds its sums as this one does
+os.environ.pop("SUREFOOT_NOTIFY", None)  # or the tests would alert whoever runs them
 
 
 def pytest_addoption(parser):
