@@ -11,7 +11,7 @@ from surefoot._checks.safe_arguments import EPSILONS, MASK, Remedy, WithRemedy
 from surefoot._checks.wording import sentences
 from surefoot._compat.hooks import other_threads_may_draw
 from surefoot._diagnosis import BE_DETERMINISTIC, NOT_REPEATABLE
-from surefoot._records import RootCause
+from surefoot._records import Diagnosis, RootCause
 from surefoot._records.diagnosis import module_name
 from surefoot._records.explanation import as_sentence
 from surefoot._state.optimizer import parameters_of
@@ -71,8 +71,7 @@ def unsafe_op(e: Evidence) -> RootCause | None:
     was_traced = diagnosis.op or (e.finding.value == "error" and (diagnosis.phase or diagnosis.hint))
     if not (e.is_fault and was_traced) or diagnosis.phase == "optimizer":
         return None
-    operands = [abs(bound) for tensor in diagnosis.tensors for bound in (tensor.minimum, tensor.maximum) if bound]
-    if diagnosis.phase == "parameter" or max(operands, default=0.0) > _LARGEST_ORDINARY_OPERAND:
+    if diagnosis.phase == "parameter" or has_huge_operand(diagnosis):
         return None
     if e.hint.mechanism == "nonfinite_constant":
         return None
@@ -92,6 +91,12 @@ def unsafe_op(e: Evidence) -> RootCause | None:
         fix=as_sentence(fix),
         confirmed=tested and e.weights_fail is False and bool(diagnosis.reproduced),
     )
+
+
+def has_huge_operand(diagnosis: Diagnosis) -> bool:
+    """Then the cause is whatever has made it so large, and not the operation."""
+    bounds = (bound for tensor in diagnosis.tensors for bound in (tensor.minimum, tensor.maximum) if bound)
+    return max(map(abs, bounds), default=0.0) > _LARGEST_ORDINARY_OPERAND
 
 
 def _try_fix(e: Evidence) -> tuple[str | None, bool | None]:

@@ -1,6 +1,6 @@
 """The cause of a NaN or an infinity that spoils no update, and so is worth no experiment."""
 
-from surefoot._checks.causes import data, state
+from surefoot._checks.causes import computation, data, state
 from surefoot._checks.evidence import Evidence
 from surefoot._records import RootCause
 from surefoot._records.explanation import as_sentence
@@ -11,6 +11,8 @@ def evident_cause(e: Evidence) -> RootCause | None:
         return cause
     hint = e.hint
     if e.diagnosis.phase != "forward" or not (hint.explanation and hint.fix) or hint.mechanism == "nonfinite_constant":
+        return None
+    if computation.has_huge_operand(e.diagnosis):
         return None
     return RootCause(
         kind="precision" if "float16" in hint.explanation else "unsafe_op",
