@@ -45,7 +45,7 @@ test-newest: $(NEWEST)/.newest
 
 test-oldest: $(OLDEST)/.oldest
 	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall .
-	$(OLDEST)/bin/$(PYTEST) $(CORE_TESTS)
+	$(OLDEST)/bin/$(PYTEST) tests/alerts $(CORE_TESTS)
 
 # Without an environment of ours it uses the machine's Python.
 test-gpu:
@@ -87,6 +87,6 @@ $(NEWEST)/.newest: pyproject.toml
 
 $(OLDEST)/.oldest: pyproject.toml constraints-oldest.txt
 	test -x $(OLDEST)/bin/pip || .ci/venv-python310 $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet --no-compile -c constraints-oldest.txt ".[demo,huggingface,lightning,report]" \
-		$(TEST_TOOLS) setuptools
+	$(OLDEST)/bin/pip install --quiet --no-compile -c constraints-oldest.txt \
+		".[demo,huggingface,lightning,notify,report]" $(TEST_TOOLS) setuptools
 	touch $@
