@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,7 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+import surefoot
 from surefoot import _step
+from surefoot._auto.session import Session
 from tests.devices import STANDIN
 from tests.distributed.launching import close_guards
 
@@ -61,3 +64,13 @@ def _distributions_check_their_arguments():
 def _guards_end_with_their_test():
     yield
     close_guards()
+
+
+@pytest.fixture
+def auto():
+    """`surefoot.auto`, closed after the test. It does not see the optimizers that earlier tests have left."""
+    gc.freeze()
+    yield surefoot.auto
+    if Session.current:
+        Session.current.close()
+    gc.unfreeze()

@@ -22,6 +22,8 @@ from tests.auto.test_run import RUN, python, write
 from tests.data.runs import rows, train
 from tests.incidents.test_run_record import Run
 
+pytestmark = pytest.mark.usefixtures("auto")
+
 pytest.importorskip("apprise")
 
 SECRET = "s3cretT0ken"

@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 import surefoot
 
+pytestmark = pytest.mark.usefixtures("auto")
+
 LENGTH = 2
 
 

@@ -258,7 +258,8 @@ def test_a_failing_diagnosis_or_folder_does_not_end_the_run(tmp_path, caplog):
 
     def once_only(model, batch):
         calls.append(batch)
-        assert len(calls) == 1
+        if len(calls) > 1:
+            raise RuntimeError("it runs only once")
         return loss_fn(model, batch)
 
     assert rig.guard.step(make_batch(0, "input"), once_only).isnan()

@@ -21,9 +21,10 @@ from surefoot._auto import run_records
 from surefoot._cli import main
 from surefoot._guard import attach
 from surefoot._incidents import Incident, live_record, to_json
-from tests.auto.conftest import auto  # noqa: F401
 from tests.auto.test_run import RUN, python, write
 from tests.data.runs import shown
+
+pytestmark = pytest.mark.usefixtures("auto")
 
 EXAMPLE = Path(__file__).with_name("example_record")
 MARKUP = "<script>alert(1)</script>[bold]"

@@ -12,6 +12,8 @@ from surefoot._cli import main
 from surefoot._errors import UsageError
 from tests.logs.reading import verdicts
 
+pytestmark = pytest.mark.usefixtures("auto")
+
 HEADER = "step,loss,surefoot/skips"
 
 

@@ -33,7 +33,7 @@ def test_dropout_that_does_not_keep_the_scale_fails():
 
 def test_running_statistics_that_never_change_fail():
     results = preflight(lambda: train(mlp(nn.BatchNorm1d(24, momentum=0.0)), shifted_points(), regress))
-    assert "momentum of 1 is 0" in failure(results, MODES).root_cause.evidence
+    assert "momentum of layer 1 is 0" in failure(results, MODES).root_cause.evidence
 
 
 def test_batches_that_each_come_from_another_source_fail():
