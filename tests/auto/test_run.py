@@ -19,7 +19,7 @@ NOTHING = "surefoot: nothing was guarded"
 
 
 def python(*arguments, path=()):
-    folders = [*path, Path(surefoot.__file__).parents[1], ROOT]
+    folders = [*path, ROOT, Path(surefoot.__file__).parents[1]]  # an installed package may have its own `tests`
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, input="typed")
 

@@ -24,8 +24,6 @@ from surefoot._incidents import Incident, live_record, to_json
 from tests.auto.test_run import RUN, python, write
 from tests.data.runs import shown
 
-pytestmark = pytest.mark.usefixtures("auto")
-
 EXAMPLE = Path(__file__).with_name("example_record")
 MARKUP = "<script>alert(1)</script>[bold]"
 with_auto = pytest.mark.usefixtures("auto")
