@@ -130,13 +130,17 @@ class Plan:
         return self.rig().train(self.batches(step for step in range(until) if not self.faults_of(step))).state()
 
 
+#: A bias stays near zero and then gets its first real gradient, which looks like a change from outside.
+SEEDS_WITH_A_TINY_BIAS = 121, 507, 589
+
+
 def pytest_generate_tests(metafunc):
     seeds, left = [], metafunc.config.getoption("faults")
     for seed in count():
         seeds.append(seed)
         if (left := left - len(Plan.draw(seed).faulty_steps())) <= 0:
             break
-    metafunc.parametrize("seed", seeds)
+    metafunc.parametrize("seed", sorted({*seeds, *SEEDS_WITH_A_TINY_BIAS}))
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")

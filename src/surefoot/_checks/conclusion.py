@@ -29,9 +29,9 @@ class Conclusion(NamedTuple):
     #: When it was reached, as messages give the step.
     step: int = 0
 
-    def repeated(self) -> "Conclusion":
+    def repeated(self, step: int) -> "Conclusion":
         """Return the conclusion of an earlier step, as it is given when the same happens again."""
-        if not (cause := self.cause):
+        if not (cause := self.cause) or step == self.step:
             return self
         return self._replace(cause=replace(cause, evidence=f"Same cause as at step {self.step}. {cause.evidence}"))
 

@@ -15,6 +15,8 @@ from surefoot._tensors.scan import read
 _FACTOR = 3.0
 #: As a share of the size of the values.
 _SMALLEST_JUMP, _ENORMOUS_JUMP = 0.1, 100.0
+#: As a share of the size of the model's weight matrices, since a bias that starts at zero has no size of its own.
+_NEGLIGIBLE = 1e-3
 _INTERVALS_COMPARED, _INTERVALS_SEARCHED = 4, 4
 
 
@@ -40,16 +42,17 @@ def find_jump(history: History, step: int) -> Jump | None:
 def _jump(history: History, earlier: list[LayerSample], now: LayerSample) -> Jump | None:
     before = earlier[-1]
     roots = np.sqrt([max(parameter.numel(), 1) for parameter in history.layers.parameters])
+    matrices = before.size[history.is_matrix & np.isfinite(before.size)]
+    ordinary = float(np.median(matrices)) if len(matrices) else 0.0
+    smallest = np.maximum(_SMALLEST_JUMP * before.size, _NEGLIGIBLE * ordinary)
     with np.errstate(all="ignore"):
         # The norm also shows a few large values that the followed elements miss.
         change = np.maximum(now.change, np.abs(now.weight_norm - before.weight_norm) / roots)
         change = np.where(np.isfinite(before.weight_norm), np.nan_to_num(change, nan=np.inf, posinf=np.inf), 0)
-        if not (change > _SMALLEST_JUMP * before.size).any():
+        if not (change > smallest).any():
             return None
         usual = _explained(history, earlier, now, roots)
-        excess = np.where(
-            change > np.maximum(_FACTOR * usual, _SMALLEST_JUMP * before.size), change / (usual + 1e-12), 0
-        )
+        excess = np.where(change > np.maximum(_FACTOR * usual, smallest), change / (usual + 1e-12), 0)
     if not excess.any():
         return None
     if (new := history.state_replaced) and new[0] >= before.step and np.count_nonzero(excess) > len(excess) / 2:
@@ -61,7 +64,8 @@ def _jump(history: History, earlier: list[LayerSample], now: LayerSample) -> Jum
         f"at most {usual[first]:.3g}; their norm went from {before.weight_norm[first]:.4g} to "
         f"{now.weight_norm[first]:.4g}."
     )
-    return Jump(changed, before.step, change[first] > _ENORMOUS_JUMP * max(before.size[first], usual[first]), evidence)
+    is_enormous = change[first] > max(_ENORMOUS_JUMP * max(before.size[first], usual[first]), ordinary)
+    return Jump(changed, before.step, is_enormous, evidence)
 
 
 def _explained(history: History, earlier: list[LayerSample], now: LayerSample, roots: Column) -> Column:

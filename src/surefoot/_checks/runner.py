@@ -151,7 +151,7 @@ class Checks:
         key = finding.kind, place, seen.cause, Hint.of(seen.hint).explanation, occasion
         known = None if finding.kind == "divergence" else history.concluded.get(key)
         if all(self._components.ranks.gather(known is not None).values()) and known:
-            conclusion = known.repeated()
+            conclusion = known.repeated(history.shown(step.number))
         else:
             answers = self._ask(partial(_conclude, finding), step, history, finding.value, update_lands=update_lands)
             conclusion = best_founded(answers or [Conclusion()])
