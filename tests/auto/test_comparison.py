@@ -10,7 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -107,18 +107,44 @@ def compare(program):
 
 
 @pytest.mark.timeout(0)
-def test_a_program_is_never_worse_off_under_auto(auto, request):
-    outcomes = collections.Counter()
+@pytest.mark.parametrize("half", [0, 1])  # so that two cores can share a long run
+def test_a_program_is_never_worse_off_under_auto(auto, request, half):
+    outcomes, failures = collections.Counter(), []
 
+    @seed(half)
     @settings(
-        max_examples=request.config.getoption("--programs"),
+        max_examples=request.config.getoption("--programs") // 2,
         phases=[Phase.generate],
         suppress_health_check=[HealthCheck.too_slow],
     )
     @given(PROGRAMS)
     def check(program):
-        outcomes[compare(program)] += 1
+        try:
+            outcomes[compare(program)] += 1
+        except AssertionError as error:
+            failures.append(f"{program}\n{error}")
 
     check()
     print(dict(outcomes))
+    assert not failures, "\n\n".join(failures)
     assert len(outcomes) == 4
+
+
+def test_a_nan_that_the_optimizer_repairs_runs_no_hook_again(auto):
+    run = parts.Run(
+        layer="none",
+        hook="prints activations",
+        loss="regression",
+        loader="slices",
+        optimizer="own",
+        scheduler="none",
+        gradient_step="none",
+        event="missing value",
+        batch_size=7,
+        accumulation=1,
+        steps=12,
+        uses_bf16=False,
+        evaluates=False,
+        in_thread=False,
+    )
+    assert compare([run]) == "warned without a replay"

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from surefoot._checks.repairs import repairs_gradients
 from surefoot._dropping import GradientEdits, LivePass, Memory, PassRepair, StepRepair
 from surefoot._guard.actions import ActionRunner
 from surefoot._guard.backup import StepBackup
@@ -23,6 +24,7 @@ from surefoot._patching import ignore
 from surefoot._recording import recorder, updates_whatever_the_loss
 from surefoot._state.buffers import SavedBuffers
 from surefoot._state.components import TrainingComponents
+from surefoot._state.optimizer import gradients_of, parameters_of
 from surefoot._stats.pre_clip import PreClipMonitor
 from surefoot._step import (
     ACCUMULATING,
@@ -35,6 +37,7 @@ from surefoot._step import (
     MicroBatch,
     StepState,
 )
+from surefoot._tensors.scan import all_tensors_finite
 
 #: For so many steps after a fault, each forward pass costs a sync.
 _STEPS_ON_ALERT = 1000
@@ -134,9 +137,13 @@ class Drops:
         """The loop may add up its loss before the update, at which the first bad samples are dropped."""
         self._pre_clip.catch_up()
         if micro_batch.has_bad_gradients() and updates_whatever_the_loss():
-            self._repair_of(step, live, micro_batch).estimate_loss(
-                self._estimates, update_lands=not self._edits.can_be_repeated
-            )
+            may_land = not self._edits.can_be_repeated or self._optimizers_repair_gradients()
+            self._repair_of(step, live, micro_batch).estimate_loss(self._estimates, update_lands=may_land)
+
+    def _optimizers_repair_gradients(self) -> bool:
+        components = self._components
+        spoiled = [each for each in components.optimizers if not all_tensors_finite(gradients_of(parameters_of(each)))]
+        return bool(spoiled) and all(repairs_gradients(components, each) for each in spoiled)
 
     def _repair_of(self, step: StepState, live: LivePass, micro_batch: MicroBatch) -> PassRepair:
         is_later = self._buffers and self._buffers_of == step.number and step.phase is ACCUMULATING
