@@ -44,7 +44,7 @@ def main() -> None:
         [false_alarms(name) for name in HEALTHY],
     )
     print_table(
-        f"Trouble, in {len(STEADY)} kinds of run",
+        f"Failures, in {len(STEADY)} kinds of run",
         ("", f"caught in {ALLOWED_DELAY} steps", "median, longest delay", "onset too late"),
         [catches(trouble, at) for trouble, at in product(TROUBLES, (60, 400))],
     )
