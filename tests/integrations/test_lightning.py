@@ -2,6 +2,8 @@
 
 import copy
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import lightning
@@ -337,6 +339,31 @@ def test_it_works_under_the_name_pytorch_lightning():
     trainer.fit(Old(), as_loader(make_batches(3, {1: "input"})))
     assert all_finite([trainer.model, trainer.callback_metrics])
     assert callback.incidents[0].diagnosis.samples == [2]
+
+
+@pytest.mark.parametrize(
+    ("first", "package"),
+    [
+        ("lightning", "lightning.pytorch"),
+        ("pytorch_lightning", "pytorch_lightning"),
+        ("torchmetrics", "lightning.pytorch"),
+    ],
+)
+def test_importing_the_callback_leaves_lightning_as_quiet_as_the_program_made_it(first, package):
+    script = f"""
+import logging, warnings, {first}
+import surefoot.integrations.lightning
+from {package}.utilities import rank_zero
+logging.getLogger("{package}").setLevel(logging.WARNING)
+warnings.simplefilter("always")
+warnings.simplefilter("ignore", rank_zero.LightningDeprecationWarning)
+rank_zero.rank_zero_info("silenced")
+rank_zero.rank_zero_deprecation("silenced")
+rank_zero.rank_zero_warn("still shown")
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
+    assert "still shown" in output
+    assert "silenced" not in output
 
 
 def test_a_module_can_have_a_metric_watched():
